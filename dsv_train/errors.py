@@ -1,0 +1,39 @@
+"""Errors that the user can mend, and the checks that configs share."""
+
+import math
+from collections.abc import Collection
+
+
+class UserError(ValueError):
+    """A fault in the config or the data. The message names the cause and the fix.
+
+    The command line prints it without a traceback.
+    """
+
+
+def check_choice(key: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        listed = ", ".join(str(choice) for choice in choices)
+        raise UserError(f"{key}={value} is not known. Set it to one of: {listed}.")
+
+
+def check_range(
+    key: str,
+    value: float,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+) -> None:
+    """Refuse a value that is not finite or lies outside the given bounds."""
+    bounds = [
+        ("at least", least, least is None or value >= least),
+        ("above", above, above is None or value > above),
+        ("at most", most, most is None or value <= most),
+        ("below", below, below is None or value < below),
+    ]
+    if math.isfinite(value) and all(holds for _, _, holds in bounds):
+        return
+    wanted = " and ".join(f"{words} {bound}" for words, bound, _ in bounds if bound is not None)
+    raise UserError(f"{key}={value} is out of range. Set it to a finite number {wanted}".strip() + ".")

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it is set before any test module is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """A folder of real videos that is not part of the project."""
+    folder = os.environ.get("DSV_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("DSV_TEST_DATA does not name a folder")
+    return Path(folder)
