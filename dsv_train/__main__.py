@@ -1,0 +1,78 @@
+"""The entry point of `dsv`, `python -m dsv_train` and `torchrun -m dsv_train`."""
+
+import dataclasses
+import importlib
+import logging
+import os
+import sys
+import time
+
+from dsv_train import __version__
+from dsv_train.errors import UserError
+
+COMMANDS = {
+    "train": "train a model, or resume the run in run.dir",
+    "prepare": "encode a folder of videos into a latent cache",
+}
+
+
+def main() -> int:
+    rank = int(os.environ.get("RANK", "0"))
+    _start_logging(rank)
+    try:
+        _run(sys.argv[1:])
+    except UserError as error:
+        if int(os.environ.get("LOCAL_RANK", "0")):
+            # If the node's first rank has the same error, torchrun ends us before we repeat it.
+            time.sleep(5)
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_usage())
+        return
+    if arguments[0] == "--version":
+        print(__version__)
+        return
+    command, *overrides = arguments
+    if command not in COMMANDS:
+        raise UserError(f"'{command}' is not a command. Use one of: {', '.join(COMMANDS)}.")
+
+    # Imported late so that the lines above answer without loading torch.
+    from omegaconf import OmegaConf
+
+    from dsv_train.configs.load import config_groups, load_config
+
+    pairs = [word for word in overrides if word not in ("-h", "--help")]
+    config = load_config(pairs)
+    if pairs == overrides:
+        importlib.import_module(f"dsv_train.commands.{command}").run(config)
+        return
+    print(f"usage: dsv {command} [key=value ...]\n\nPresets:")
+    for group, presets in config_groups().items():
+        print(f"  {group}={' | '.join(presets)}")
+    print(f"\nKeys and their values:\n{OmegaConf.to_yaml(dataclasses.asdict(config))}", end="")
+
+
+def _usage() -> str:
+    lines = "\n".join(f"  {name:9}{purpose}" for name, purpose in COMMANDS.items())
+    return f"usage: dsv COMMAND [key=value ...]\n\n{lines}\n\n`dsv COMMAND --help` lists the keys."
+
+
+def _start_logging(rank: int) -> None:
+    handler = logging.StreamHandler()
+    prefix = f"[rank {rank}] " if rank else ""
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("dsv_train")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.WARNING if rank else logging.INFO)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Dense, window and DSV attention: joins sparsity, parallelism and the kernels."""

@@ -1,0 +1,1 @@
+"""Hydra groups, and the typed config that they are checked into."""

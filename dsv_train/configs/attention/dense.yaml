@@ -1,0 +1,2 @@
+# PyTorch chooses its fastest back end: cuDNN on Hopper.
+kind: dense

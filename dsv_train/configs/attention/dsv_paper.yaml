@@ -1,0 +1,8 @@
+# The paper's own choices: a 2x4x4 cube shares the single keys that its centre query scores highest.
+kind: dsv
+group_size: 32
+tile_size: 1
+probes: 0
+keep_own: false
+mass: 0.9
+threshold: 0.01

@@ -1,0 +1,5 @@
+# Each group keeps the tiles nearest to it in time, height and width.
+kind: window
+density: 0.125
+warmup_steps: 0
+dispatch: always

@@ -1,0 +1,9 @@
+# The groups hold presets. Every other default is in schema.py.
+defaults:
+  - _self_
+  - model: tiny
+  - attention: dsv
+  - optional data: null
+
+wandb:
+  mode: ${oc.env:WANDB_MODE,online}

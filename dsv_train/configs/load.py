@@ -1,0 +1,130 @@
+"""From command-line overrides to a checked, frozen config."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dsv_train.configs.schema import Config
+from dsv_train.errors import UserError, check_choice
+
+_FOLDER = Path(__file__).resolve().parent
+_TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
+
+
+def load_config(overrides: Sequence[str] = ()) -> Config:
+    """Compose the Hydra groups, apply `key=value` overrides and check the result."""
+    presets, hints = config_groups(), dict(_leaves(Config))
+    pairs = [_split(override) for override in overrides]
+    for key, value in pairs:
+        if key in presets:
+            check_choice(key, value, presets[key])
+        elif key not in hints:
+            raise UserError(_unknown_key(key, [*hints, *presets]))
+
+    with initialize_config_dir(str(_FOLDER), version_base="1.3"):
+        chosen = compose("config", [f"{key}={value}" for key, value in pairs if key in presets])
+    typed = OmegaConf.merge(OmegaConf.structured(Config), chosen)
+
+    # Text bypasses Hydra's grammar, which trips over the commas, = and ${ in paths and prompts.
+    text = {key: value for key, value in pairs if hints.get(key) in (str, str | None)}
+    for key, value in pairs:
+        if key in hints and key not in text:
+            typed = _with_value(typed, key, value, hints[key])
+    try:
+        tree: Any = OmegaConf.to_container(typed, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{error.full_key} cannot be resolved: {cause}. Give its value.") from None
+    for key, value in text.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node[section]
+        node[name] = None if value == "null" and hints[key] is not str else _unquote(value)
+
+    tree["run"]["dir"] = _expand_home(tree["run"]["dir"])
+    tree["data"]["cache"] = tree["data"]["cache"] or str(Path(tree["run"]["dir"]) / "cache")
+    return _build(Config, tree)
+
+
+def config_groups() -> dict[str, list[str]]:
+    """Each Hydra group's presets."""
+    groups: dict[str, list[str]] = {}
+    for preset in sorted(_FOLDER.glob("*/*.yaml")):
+        groups.setdefault(preset.parent.name, []).append(preset.stem)
+    return groups
+
+
+def _leaves(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, hint in typing.get_type_hints(cls).items():
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            yield from _leaves(hint, f"{prefix}{name}.")
+        else:
+            yield prefix + name, hint
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise UserError(
+            f"'{override}' is not an override. Write key=value, as in trainer.steps=50."
+        )
+    return key.lstrip("+"), value
+
+
+def _unknown_key(key: str, known: list[str]) -> str:
+    section, last = key.split(".")[0], key.split(".")[-1]
+    siblings = [name for name in known if name.startswith(f"{section}.")]
+    near = difflib.get_close_matches(key, known, n=1, cutoff=0.85)
+    near = near or [name for name in known if name.endswith(f".{last}")]
+    if near:
+        return f"{key} is not a config key. Did you mean {' or '.join(near)}?"
+    if siblings:
+        return f"{key} is not a config key. Use one of: {', '.join(siblings)}."
+    return f"{key} is not a config key. `dsv train --help` lists them."
+
+
+def _with_value(typed: Any, key: str, value: str, hint: Any) -> Any:
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={value}")
+        if override.is_sweep_override():
+            raise HydraException("a list needs square brackets")
+        change = OmegaConf.create()
+        OmegaConf.update(change, key, override.value())
+        return OmegaConf.merge(typed, change)
+    except (HydraException, OmegaConfBaseException, TypeError):
+        if typing.get_origin(hint) in (list, tuple):
+            wanted = "a list in square brackets, without spaces"
+        else:
+            options = typing.get_args(hint) or (hint,)
+            wanted = " or ".join(_TYPE_WORDS.get(option, "null") for option in options)
+        raise UserError(f"{key}={value} has the wrong type. Set it to {wanted}.") from None
+
+
+def _unquote(value: str) -> str:
+    """Accept the inner quotes that Hydra users add by habit."""
+    quoted = len(value) >= 2 and value[0] == value[-1] and value[0] in "'\""
+    return value[1:-1] if quoted else value
+
+
+def _expand_home(path: str) -> str:
+    """Not every shell expands the ~ in key=~/folder."""
+    return str(Path(path).expanduser()) if path.startswith("~/") else path
+
+
+def _build(hint: Any, value: Any) -> Any:
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        hints = typing.get_type_hints(hint)
+        return hint(**{name: _build(hints[name], item) for name, item in value.items()})
+    if typing.get_origin(hint) is list:
+        return [_build(typing.get_args(hint)[0], item) for item in value]
+    return tuple(value) if typing.get_origin(hint) is tuple else value

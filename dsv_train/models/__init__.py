@@ -1,0 +1,1 @@
+"""The video diffusion transformer. It knows nothing of sparsity or ranks."""

@@ -1,0 +1,46 @@
+"""The shape of the DiT."""
+
+from dataclasses import dataclass
+
+from dsv_train.errors import UserError, check_choice, check_range
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    blocks: int = 4
+    heads: int = 4
+    head_size: int = 32
+    mlp_size: int = 256
+    patch: tuple[int, int, int] = (1, 2, 2)  # Latent cells in a token: time, height, width.
+    positions: str = "rope"
+    max_positions: int = 256  # Tokens along one axis that learned positions cover.
+
+    def __post_init__(self) -> None:
+        for name in ("blocks", "heads", "mlp_size", "max_positions"):
+            check_range(f"model.{name}", getattr(self, name), least=1)
+        check_choice("model.head_size", self.head_size, (16, 32, 64, 96, 128, 256))
+        check_choice("model.positions", self.positions, ("rope", "learned"))
+        if len(self.patch) != 3 or not all(type(n) is int and n >= 1 for n in self.patch):
+            raise UserError(
+                f"model.patch={list(self.patch)} is not a patch size. Give three positive whole "
+                "numbers for time, height and width, as in model.patch=[1,2,2]."
+            )
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+    def token_grid(self, latent_shape: tuple[int, ...]) -> tuple[int, int, int]:
+        """Tokens along time, height and width for latents of this (T, H, W)."""
+        if any(size % patch for size, patch in zip(latent_shape, self.patch, strict=True)):
+            raise UserError(
+                f"model.patch={list(self.patch)} does not divide the latents' shape "
+                f"{list(latent_shape)}. Change it, or data.frames, data.height and data.width."
+            )
+        t, h, w = (size // patch for size, patch in zip(latent_shape, self.patch, strict=True))
+        if self.positions == "learned" and max(t, h, w) > self.max_positions:
+            raise UserError(
+                f"model.max_positions={self.max_positions} does not cover a grid of {t}x{h}x{w} "
+                f"tokens. Set model.max_positions={max(t, h, w)} or model.positions=rope."
+            )
+        return t, h, w

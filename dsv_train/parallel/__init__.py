@@ -1,0 +1,1 @@
+"""Ranks, sharding, and the exchanges and plans of context parallelism."""

@@ -1,0 +1,34 @@
+"""How the ranks share the model and the clips."""
+
+from dataclasses import dataclass
+
+from dsv_train.errors import UserError, check_range
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    context: int = 1  # Ranks that share a clip.
+    replicas: int = 1  # Copies of the weights; each is sharded over its part of the ranks.
+    head_ranks: int | None = None  # Of the context ranks; null lets the planner choose.
+    intra_node_gbytes: float = 300.0  # What one rank can send in a second.
+    inter_node_gbytes: float = 20.0
+
+    def __post_init__(self) -> None:
+        check_range("parallel.context", self.context, least=1)
+        check_range("parallel.replicas", self.replicas, least=1)
+        check_range("parallel.intra_node_gbytes", self.intra_node_gbytes, above=0)
+        check_range("parallel.inter_node_gbytes", self.inter_node_gbytes, above=0)
+        if self.head_ranks is not None:
+            check_divides("parallel.head_ranks", self.head_ranks, self.context, "parallel.context")
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def check_divides(key: str, value: int, total: int, what: str) -> None:
+    if value not in divisors(total):
+        raise UserError(
+            f"{key}={value} does not divide {what}, which is {total}. "
+            f"Set it to one of: {', '.join(map(str, divisors(total)))}."
+        )

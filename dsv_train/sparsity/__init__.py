@@ -1,0 +1,1 @@
+"""Which keys matter: predictors, profiler, budgets, schedule and dispatcher."""

@@ -1,0 +1,1 @@
+"""The objective, the step, the loop, checkpoints and metrics."""
