@@ -1,0 +1,11 @@
+"""`dsv prepare`: encode a dataset into the latent cache."""
+
+from dsv_train.configs.schema import Config
+from dsv_train.data import prepare
+from dsv_train.parallel.process import process_group
+
+
+def run(config: Config) -> None:
+    with process_group() as device:
+        time, height, width = config.model.patch
+        prepare(config.data, patch=(time, height, width), device=device)

@@ -1,0 +1,72 @@
+"""The clips that a dataset lists, held compactly enough for tens of millions."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import overload
+
+VIDEO_SUFFIXES = (
+    *(".mp4", ".avi", ".mkv", ".mov", ".webm", ".gif", ".m4v", ".mpg", ".mpeg"),
+    *(".wmv", ".flv", ".ts", ".mts", ".m2ts", ".3gp", ".ogv"),
+)
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+MEDIA_SUFFIXES = VIDEO_SUFFIXES + IMAGE_SUFFIXES
+CACHE_MARKER = "dsv_cache.json"  # A folder that holds this is a cache, and no part of a dataset.
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    root: Path
+    name: str  # The path from `root`, which stays the same when the dataset moves.
+    caption: str
+    held_out: bool = False  # The dataset itself sets the clip aside for validation or test.
+    span: tuple[int, int] | None = None  # Offset and size of a tar member.
+
+    @property
+    def path(self) -> Path:
+        """Where the clip is. A tar member reads `shard.tar/member.mp4`."""
+        return self.root / self.name
+
+
+class Records(Sequence[Record]):
+    """A list of records that costs 17 bytes a row beyond the UTF-8 text."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._text = bytearray()
+        self._bounds = array("Q", [0])  # Name and caption of each row, in turn.
+        self._held_out = bytearray()
+        self._spans: dict[int, tuple[int, int]] = {}
+
+    def add(
+        self, name: str, caption: str, held_out: bool = False, span: tuple[int, int] | None = None
+    ) -> None:
+        if span:
+            self._spans[len(self)] = span
+        text, bounds = self._text, self._bounds
+        text += name.encode("utf-8", "surrogatepass")
+        bounds.append(len(text))
+        text += caption.encode("utf-8", "surrogatepass")
+        bounds.append(len(text))
+        self._held_out.append(held_out)
+
+    def __len__(self) -> int:
+        return len(self._held_out)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._record, range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> Record: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Record]: ...
+    def __getitem__(self, index: int | slice) -> Record | list[Record]:
+        rows = range(len(self))[index]
+        return self._record(rows) if isinstance(rows, int) else [self._record(row) for row in rows]
+
+    def _record(self, row: int) -> Record:
+        start, middle, end = self._bounds[2 * row : 2 * row + 3]
+        name = self._text[start:middle].decode("utf-8", "surrogatepass")
+        caption = self._text[middle:end].decode("utf-8", "surrogatepass")
+        return Record(self.root, name, caption, bool(self._held_out[row]), self._spans.get(row))
