@@ -10,7 +10,7 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dsv_train.configs.schema import Config
@@ -32,7 +32,7 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
 
     with initialize_config_dir(str(_FOLDER), version_base="1.3"):
         chosen = compose("config", [f"{key}={value}" for key, value in pairs if key in presets])
-    typed = OmegaConf.merge(OmegaConf.structured(Config), chosen)
+    typed = OmegaConf.merge(_thaw(OmegaConf.structured(Config)), chosen)
 
     # Text bypasses Hydra's grammar, which trips over the commas, = and ${ in paths and prompts.
     text = {key: value for key, value in pairs if hints.get(key) in (str, str | None)}
@@ -62,6 +62,15 @@ def config_groups() -> dict[str, list[str]]:
     for preset in sorted(_FOLDER.glob("*/*.yaml")):
         groups.setdefault(preset.parent.name, []).append(preset.stem)
     return groups
+
+
+def _thaw(node: DictConfig) -> DictConfig:
+    """OmegaConf makes a frozen dataclass read-only, even to the overrides."""
+    OmegaConf.set_readonly(node, False)
+    for child in node.values():
+        if isinstance(child, DictConfig):
+            _thaw(child)
+    return node
 
 
 def _leaves(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,102 @@
+"""Sets up every block's attention before a pass, and learns from it after a step."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsv_train.attention.block import BlockAttention
+from dsv_train.attention.observer import Observer
+from dsv_train.attention.planning import Planning
+from dsv_train.attention.selectors import PredictedSelector, Selector, WindowSelector
+from dsv_train.attention.stages import Stages
+from dsv_train.models.config import ModelConfig
+from dsv_train.models.layout import TokenLayout, token_layout
+from dsv_train.parallel.config import ParallelConfig
+from dsv_train.parallel.mesh import Mesh
+from dsv_train.parallel.plan import token_bounds
+from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.groups import group_centres, nearest_tiles
+from dsv_train.sparsity.profiler import draw_sample
+from dsv_train.sparsity.schedule import DensityLimit, is_observed
+
+Grid = tuple[int, int, int]
+
+
+class AttentionController:
+    """A step is `begin_step`, then `prepare` before each pass, then `end_step`."""
+
+    def __init__(
+        self,
+        config: AttentionConfig,
+        model: ModelConfig,
+        parallel: ParallelConfig,
+        mesh: Mesh,
+        limits: dict[int, DensityLimit],
+        seed: int,
+    ) -> None:
+        """limits: the dispatcher's, for each clip length in tokens."""
+        self.config, self.mesh, self.seed = config, mesh, seed
+        self.observer = Observer(config, model, mesh, seed) if config.kind == "dsv" else None
+        self.modules = [BlockAttention(self.observer is not None) for _ in range(model.blocks)]
+        self.stages = Stages(config, model.blocks, model.heads, limits)
+        self.planning = Planning(parallel, model, mesh) if mesh.context.size > 1 else None
+        self._step = 0
+        self._lengths: list[int] = []
+
+    def begin_step(self, step: int) -> None:
+        self._step, self._lengths = step, []
+        self.stages.advance(step)
+
+    def prepare(self, grid: Grid, first_clip: int | None = None) -> TokenLayout:
+        """Ready the blocks for a pass over clips of this grid, and return this rank's tokens.
+
+        first_clip: the row of the step's first clip, if this pass has it. Only that clip is ever
+        observed, so that what is learnt does not depend on the ranks or the accumulation.
+        """
+        ranks = self.mesh.context
+        whole = token_layout(grid, self.mesh.device)
+        layout = whole.part(*token_bounds(whole.total, ranks.size)[ranks.rank : ranks.rank + 2])
+        self._lengths.append(whole.total)
+        for block, module in enumerate(self.modules):
+            counts = self.stages.counts(block, whole.total)
+            module.selector = None if counts is None else self._selector(block, whole, counts)
+            if self.planning is not None:
+                module.context = self.planning.attention(block, whole.total, counts)
+
+        if self.observer and first_clip is not None and is_observed(self.config, self._step):
+            generator = torch.Generator().manual_seed(hash((self.seed, self._step)))
+            centres = _centres(whole, self.config)
+            sample = draw_sample(
+                self.config, whole.total, layout.start, centres, generator, self.mesh.device
+            )
+            self.observer.watch([m.tap for m in self.modules if m.tap], first_clip, sample)
+        return layout
+
+    def end_step(self, sound: bool) -> dict[str, float]:
+        """Returns the step's metrics. Nothing is learnt from a step that was not finite."""
+        ran = self.stages.metrics(self._lengths)
+        if not (self.observer and sound and is_observed(self.config, self._step)):
+            return ran
+        self.stages.absorb(*self.observer.learn())
+        # Losses and masses are the newest; the sparsity stays what this step ran with.
+        newest = self.stages.metrics(self._lengths)
+        return newest | {key: value for key, value in ran.items() if key.endswith("sparsity")}
+
+    def _selector(self, block: int, whole: TokenLayout, counts: np.ndarray) -> Selector:
+        config = self.config
+        if self.observer is None:
+            return WindowSelector(config, _nearest(whole, config, int(counts[0])))
+        projection = self.observer.projections[block]
+        return PredictedSelector(config, projection, counts, _centres(whole, config))
+
+
+@lru_cache(maxsize=256)
+def _centres(layout: TokenLayout, config: AttentionConfig) -> Tensor | None:
+    return None if config.probes else group_centres(layout.positions, config.group_size)
+
+
+@lru_cache(maxsize=256)
+def _nearest(layout: TokenLayout, config: AttentionConfig, count: int) -> Tensor:
+    return nearest_tiles(layout.positions, count, config.group_size, config.tile_size)

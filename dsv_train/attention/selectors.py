@@ -1,0 +1,82 @@
+"""The ways of choosing each group's keys: by the predictor, or by distance."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
+
+from dsv_train.kernels.select import select_tiles
+from dsv_train.kernels.selection import Selection, count_runs
+from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.groups import centre_probes, pooled_probes, split_runs
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a block's attention that this rank computes. By default, all of it."""
+
+    heads: Tensor | None = None
+    first_token: int = 0
+    gather_keys: Callable[[Tensor], Tensor] | None = None
+
+
+class PredictedSelector:
+    """Keeps the tiles with the most predicted attention mass."""
+
+    def __init__(
+        self,
+        config: AttentionConfig,
+        projection: Tensor,
+        counts: np.ndarray,
+        centres: Tensor | None,
+    ) -> None:
+        """projection: [2, H, D, R]. counts: [H]. centres: [G], where the centre is the probe."""
+        self.config, self.projection, self.centres = config, projection, centres
+        self.counts = torch.from_numpy(counts).to(projection.device, non_blocking=True)
+        # A plain int would be compiled into the block, anew for every budget.
+        self.max_count = DynamicInt(int(counts.max()))
+
+    def __call__(self, q: Tensor, k: Tensor, share: Share) -> Selection:
+        config, projection, counts = self.config, self.projection, self.counts
+        if share.heads is not None:
+            projection, counts = projection[:, share.heads], counts[share.heads]
+        query_weight, key_weight = projection.to(q.dtype)
+        first_group = share.first_token // config.group_size
+
+        groups = split_runs(q.detach(), config.group_size)
+        if self.centres is None:
+            probes = pooled_probes(groups, config.probes)
+        else:
+            probes = centre_probes(groups, self.centres.narrow(0, first_group, groups.shape[2]))
+        keys = k.detach() @ key_weight
+        return select_tiles(
+            (probes.flatten(2, 3) @ query_weight).unflatten(2, probes.shape[2:4]),
+            keys if share.gather_keys is None else share.gather_keys(keys),
+            counts,
+            max_count=self.max_count,
+            group_size=config.group_size,
+            tile_size=config.tile_size,
+            first_group=first_group,
+            keep_own=config.keep_own,
+        )
+
+
+class WindowSelector:
+    """Keeps the same nearest tiles for every clip and head."""
+
+    def __init__(self, config: AttentionConfig, nearest: Tensor) -> None:
+        """nearest: [G, K]."""
+        self.config, self.nearest = config, nearest
+
+    def __call__(self, q: Tensor, k: Tensor, share: Share) -> Selection:
+        size = self.config.group_size
+        tiles = self.nearest.narrow(0, share.first_token // size, count_runs(q.shape[2], size))
+        tiles = tiles.expand(*q.shape[:2], -1, -1)
+        counts = tiles.new_full(tiles.shape[:3], tiles.shape[3])
+        return Selection(tiles, counts, size, self.config.tile_size)
+
+
+Selector = PredictedSelector | WindowSelector

@@ -1,0 +1,136 @@
+"""Each block's stage and budget as training goes on, and the log of their changes."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dsv_train.kernels.selection import count_runs
+from dsv_train.sparsity.budgets import head_densities, kept_mass, tile_counts
+from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.schedule import BlockState, DensityLimit, Hindrance, absorb, hindrance
+
+logger = logging.getLogger(__name__)
+
+
+class Stages:
+    """Host-side numbers only, the same on every rank.
+
+    A block's stage is judged on the longest clips. Shorter ones share its densities, and run
+    dense where that is faster for them.
+    """
+
+    def __init__(
+        self, config: AttentionConfig, blocks: int, heads: int, limits: dict[int, DensityLimit]
+    ) -> None:
+        """limits: for each clip length, in tokens."""
+        self.config, self.limits, self.longest = config, limits, max(limits)
+        self._hindrances: list[Hindrance | None] = [None] * blocks
+        self._set_states([BlockState.unobserved(heads)] * blocks)
+
+    def absorb(self, losses: list[float], profiles: np.ndarray, tokens: int) -> None:
+        # A short clip, such as an image, says little about the long ones that cost the time.
+        weight = tokens / self.longest
+        seen = zip(self.states, losses, profiles, strict=True)
+        self._set_states([absorb(*block, weight) for block in seen])
+
+    def advance(self, step: int) -> None:
+        """Settle every block's stage for this step."""
+        if self.config.kind == "dense":
+            return
+        news: dict[str, list[int]] = {}
+        for block, state in enumerate(self.states):
+            density = float(self._shares(block, self.longest).mean())
+            why = hindrance(self.config, step, state, density, self.limits[self.longest])
+            before, self._hindrances[block] = self._hindrances[block], why
+            self.states[block] = replace(state, sparse=why is None)
+            if why is None and not state.sparse:
+                news.setdefault(self._describe_sparse(block), []).append(block)
+            elif why is not None and (before is None or before.kind != why.kind):
+                change = "back to dense" if state.sparse else "dense"
+                news.setdefault(f"{change}: {why.text}", []).append(block)
+        for text, blocks in news.items():
+            logger.info("Step %d, %s: %s.", step, _name_blocks(blocks), text)
+
+    def log_summary(self) -> None:
+        sparse = sum(state.sparse for state in self.states)
+        logger.info("%d of %d blocks are sparse.", sparse, len(self.states))
+        reasons: dict[str, list[int]] = {}
+        for block, why in enumerate(self._hindrances):
+            if why is not None:
+                reasons.setdefault(why.text, []).append(block)
+        for text, blocks in reasons.items():
+            logger.info("Still dense, %s: %s.", _name_blocks(blocks), text)
+
+    def counts(self, block: int, tokens: int) -> np.ndarray | None:
+        """The tiles that each head keeps in a clip of this length; None if it runs dense."""
+        if not self.states[block].sparse:
+            return None
+        if self._shares(block, tokens).mean() > self.limits[tokens].density:
+            return None
+        return tile_counts(self.config, self._densities[block], tokens)
+
+    def metrics(self, lengths: list[int]) -> dict[str, float]:
+        """For a step whose passes had clips of these lengths."""
+        row: dict[str, float] = {}
+        sparsities = []
+        for block, state in enumerate(self.states):
+            sparsities.append(float(np.mean([self._sparsity(block, n) for n in lengths])))
+            row[f"block_{block}/sparse"] = int(state.sparse)
+            row[f"block_{block}/sparsity"] = sparsities[-1]
+            if state.predictor_loss is not None:
+                row[f"block_{block}/predictor_loss"] = state.predictor_loss
+                row[f"block_{block}/kept_mass"] = self._kept_mass(block)
+        return {
+            "sparsity": float(np.mean(sparsities)),
+            "sparse_blocks": sum(state.sparse for state in self.states),
+            "predictor_loss": float(np.mean([state.predictor_loss or 0 for state in self.states])),
+            **row,
+        }
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "sparse": s.sparse,
+                "predictor_loss": s.predictor_loss,
+                "profiles": s.profiles.tolist(),
+            }
+            for s in self.states
+        ]
+
+    def load_json(self, saved: list[dict[str, Any]]) -> None:
+        self._set_states(
+            [BlockState(s["sparse"], s["predictor_loss"], np.array(s["profiles"])) for s in saved]
+        )
+
+    def _set_states(self, states: list[BlockState]) -> None:
+        self.states = states
+        self._densities = [head_densities(self.config, state.profiles) for state in states]
+
+    def _shares(self, block: int, tokens: int) -> np.ndarray:
+        """Each head's density once it is rounded up to whole tiles."""
+        counts = tile_counts(self.config, self._densities[block], tokens)
+        return counts / count_runs(tokens, self.config.tile_size)
+
+    def _sparsity(self, block: int, tokens: int) -> float:
+        runs_dense = self.counts(block, tokens) is None
+        return 0.0 if runs_dense else 1 - float(self._shares(block, tokens).mean())
+
+    def _kept_mass(self, block: int) -> float:
+        return kept_mass(self.states[block].profiles, self._shares(block, self.longest))
+
+    def _describe_sparse(self, block: int) -> str:
+        text = f"turns sparse, keeping {self._shares(block, self.longest).mean():.0%} of the keys"
+        loss = self.states[block].predictor_loss
+        if loss is None:
+            return text
+        return f"{text} and {self._kept_mass(block):.0%} of the mass (predictor loss {loss:.3g})"
+
+
+def _name_blocks(blocks: list[int]) -> str:
+    if len(blocks) == 1:
+        return f"block {blocks[0]}"
+    if len(blocks) > 2 and blocks == list(range(blocks[0], blocks[-1] + 1)):
+        return f"blocks {blocks[0]}-{blocks[-1]}"
+    return f"blocks {', '.join(map(str, blocks))}"

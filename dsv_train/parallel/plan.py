@@ -1,0 +1,56 @@
+"""How the ranks that share a clip divide one block's attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from dsv_train.kernels.selection import count_runs
+
+# Every legal group and tile size divides this, so no group or tile lies on two ranks.
+_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A grid of `head_ranks` x `sequence_ranks`. Each cell has some heads of some queries."""
+
+    head_ranks: int
+    sequence_ranks: int
+    owners: tuple[int, ...]  # The head rank of each head.
+    heads_inside: bool = True  # Consecutive ranks, so those of a node, differ in their heads.
+
+    def rank_at(self, head_rank: int, sequence_rank: int) -> int:
+        if self.heads_inside:
+            return sequence_rank * self.head_ranks + head_rank
+        return head_rank * self.sequence_ranks + sequence_rank
+
+    def cell_of(self, rank: int) -> tuple[int, int]:
+        """(head rank, sequence rank)."""
+        if self.heads_inside:
+            return rank % self.head_ranks, rank // self.head_ranks
+        return divmod(rank, self.sequence_ranks)
+
+    def heads_of(self, head_rank: int) -> list[int]:
+        return [head for head, owner in enumerate(self.owners) if owner == head_rank]
+
+
+def splits_by_sequence(tokens: int, ranks: int) -> bool:
+    """Whether the clip is long enough to give every rank whole groups and tiles."""
+    return count_runs(tokens, _ALIGNMENT) >= ranks
+
+
+def token_bounds(tokens: int, ranks: int) -> list[int]:
+    """Outside attention, rank r holds the tokens from bounds[r] to bounds[r + 1]."""
+    unit = _ALIGNMENT if splits_by_sequence(tokens, ranks) else 1
+    each, spare = divmod(count_runs(tokens, unit), ranks)
+    sizes = (unit * (each + (rank < spare)) for rank in range(ranks))
+    return [min(bound, tokens) for bound in accumulate(sizes, initial=0)]
+
+
+def assign_heads(costs: Sequence[float], head_ranks: int) -> tuple[int, ...]:
+    """Costliest head first, each to the rank with the least work so far."""
+    loads, owners = [0.0] * head_ranks, [0] * len(costs)
+    for head in sorted(range(len(costs)), key=lambda head: -costs[head]):
+        owners[head] = loads.index(min(loads))
+        loads[owners[head]] += costs[head]
+    return tuple(owners)

@@ -1,0 +1,37 @@
+"""From a head's profile to the number of tiles it keeps. Pure functions of numbers.
+
+A profile is the attention mass that a head keeps at each of `PROFILE_DENSITIES`. Densities are
+shares of the keys, so a profile carries over from one clip shape to another.
+"""
+
+import numpy as np
+
+from dsv_train.kernels.selection import count_runs
+from dsv_train.sparsity.config import AttentionConfig
+
+# Closer together at the low end, where the mass changes fastest. Part of the checkpoint format.
+PROFILE_DENSITIES = np.linspace(0, 1, 65) ** 2
+
+
+def head_densities(config: AttentionConfig, profiles: np.ndarray) -> np.ndarray:
+    """[H, knots] -> [H]: the fixed density, or the least that keeps the wanted mass."""
+    if config.density is not None:
+        return np.full(len(profiles), config.density)
+    if config.mass == 1:
+        return np.ones(len(profiles))
+    needed = [np.interp(config.mass, profile, PROFILE_DENSITIES) for profile in profiles]
+    return np.maximum(needed, config.min_density)
+
+
+def tile_counts(config: AttentionConfig, densities: np.ndarray, tokens: int) -> np.ndarray:
+    """[H] -> [H]: the tiles that each head's groups keep in a clip of this length."""
+    tiles = count_runs(tokens, config.tile_size)
+    own = count_runs(config.group_size, config.tile_size) if config.keep_own else 1
+    # 0.07 * 100 is just over 7 in floating point.
+    return np.clip(np.ceil(densities * tiles - 1e-6), own, tiles).astype(np.int32)
+
+
+def kept_mass(profiles: np.ndarray, densities: np.ndarray) -> float:
+    """The mass kept at these densities, as a mean over the heads."""
+    pairs = zip(densities, profiles, strict=True)
+    return float(np.mean([np.interp(at, PROFILE_DENSITIES, profile) for at, profile in pairs]))

@@ -1,0 +1,156 @@
+"""Up to which density sparse attention beats dense attention on this machine."""
+
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dsv_train import __version__
+from dsv_train.kernels.attention import sparse_attention
+from dsv_train.kernels.select import select_tiles
+from dsv_train.kernels.selection import count_runs
+from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.schedule import DensityLimit
+
+logger = logging.getLogger(__name__)
+
+_CPU_DENSITY = 0.75
+_INDEX_MEMORY_SHARE = 0.1
+# Past this many tokens in all heads the GPU is full, and more heads only take longer to time.
+_MOST_TIMED_TOKENS = 2**19
+# A gain smaller than this is within the timing's noise and the cost of observing.
+_LEAST_GAIN = 1.05
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One block's attention on one rank."""
+
+    tokens: int
+    heads: int  # Times the clips in a pass.
+    head_size: int
+    dtype: torch.dtype
+
+
+def density_limit(
+    config: AttentionConfig, work: Workload, selections_held: int, device: torch.device
+) -> DensityLimit:
+    """selections_held: how many blocks keep their indices until the backward pass."""
+    if config.dispatch == "always" or config.kind == "dense":
+        return DensityLimit(math.inf, "")
+    if device.type != "cuda":
+        return DensityLimit(_CPU_DENSITY, "above it dense attention is the faster on a CPU")
+    memory = torch.cuda.get_device_properties(device).total_memory
+    fits = density_that_fits(config, work, selections_held, memory)
+    crossover = _cached_crossover(config, work, min(fits, 1), device)
+    if fits < crossover:
+        return DensityLimit(
+            fits, "above it the indices would take over a tenth of the GPU's memory"
+        )
+    return DensityLimit(
+        crossover, f"above it dense attention is the faster at {work.tokens} tokens"
+    )
+
+
+def density_that_fits(config: AttentionConfig, work: Workload, held: int, memory: int) -> float:
+    pairs = count_runs(work.tokens, config.group_size) * count_runs(work.tokens, config.tile_size)
+    # One more for the transposed copy of the block that is in its backward pass.
+    return _INDEX_MEMORY_SHARE * memory / (4 * pairs * work.heads * (held + 1))
+
+
+def crossover(dense_seconds: float, low: tuple[float, float], high: tuple[float, float]) -> float:
+    """Where the line through two (density, seconds) timings stops beating the dense time."""
+    wanted = dense_seconds / _LEAST_GAIN
+    if low[1] > wanted:
+        return 0.0
+    if high[0] <= low[0] or high[1] <= low[1]:
+        return high[0] if high[1] <= wanted else low[0]
+    return min(1.0, low[0] + (wanted - low[1]) * (high[0] - low[0]) / (high[1] - low[1]))
+
+
+def _cached_crossover(
+    config: AttentionConfig, work: Workload, most: float, device: torch.device
+) -> float:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = home / "dsv_train" / "crossovers.json"
+    software = (__version__, torch.__version__, version("triton"))
+    geometry = (config.kind, config.group_size, config.tile_size, config.probes, config.rank)
+    mode = torch.are_deterministic_algorithms_enabled()
+    key = repr((torch.cuda.get_device_name(device), *software, *geometry, *astuple(work), mode))
+    try:
+        known = dict(json.loads(path.read_text()))
+    except (OSError, ValueError, TypeError):
+        known = {}
+    if key not in known:
+        logger.info("Timing dense and sparse attention at %d tokens, once.", work.tokens)
+        known[key] = _measure_crossover(config, work, most, device)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps(known, indent=1))
+            draft.replace(path)
+        except OSError as error:
+            logger.warning("The timing is not kept (%s). Set XDG_CACHE_HOME to keep it.", error)
+    return known[key]
+
+
+def _measure_crossover(
+    config: AttentionConfig, work: Workload, most: float, device: torch.device
+) -> float:
+    work = replace(work, heads=max(1, min(work.heads, _MOST_TIMED_TOKENS // work.tokens)))
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=work.dtype, device=device)
+
+    q, k, v, grad = random(4, 1, work.tokens, work.heads, work.head_size).transpose(2, 3)
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    groups = count_runs(work.tokens, config.group_size)
+    probes = random(1, work.heads, groups, max(1, config.probes), config.rank)
+    key_weight = random(work.heads, work.head_size, config.rank) / work.head_size
+    tiles = count_runs(work.tokens, config.tile_size)
+
+    def seconds(attend: Callable[[], Tensor]) -> float:
+        return _best_seconds(lambda: torch.autograd.grad(attend(), inputs, grad), device)
+
+    def sparse_timing(density: float) -> tuple[float, float]:
+        count = max(1, round(density * tiles))
+        counts = torch.full((work.heads,), count, dtype=torch.int32, device=device)
+
+        def attend() -> Tensor:
+            selection = select_tiles(
+                probes,
+                k.detach() @ key_weight,
+                counts,
+                max_count=count,
+                group_size=config.group_size,
+                tile_size=config.tile_size,
+            )
+            return sparse_attention(q, k, v, selection)
+
+        return count / tiles, seconds(attend)
+
+    dense = seconds(lambda: F.scaled_dot_product_attention(q, k, v))
+    return crossover(dense, sparse_timing(0.05 * most), sparse_timing(0.6 * most))
+
+
+def _best_seconds(run: Callable[[], object], device: torch.device) -> float:
+    """By the host's clock, since launch overhead is what decides on short clips."""
+    run()
+    times: list[float] = []
+    while len(times) < 20 and sum(times) < 0.5:
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        run()
+        torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,104 @@
+"""Low-rank predictors of the attention scores, and their training (DSV section 4.1).
+
+The paper's predictors read the block's input. Ours read each head's Q and K, after QK-norm and
+RoPE, because no fixed projection of the input can follow a rotation that depends on position.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_COSINE_SHARE = 0.95
+# An update reads only the statistics, so several cost far less than gathering them again.
+_UPDATES_PER_FIT = 4
+_TINY = 1e-12
+
+
+class ScoreStatistics(NamedTuple):
+    """All that the loss needs to know of the scores of some queries against every key."""
+
+    queries: Tensor  # [..., H, rows, D]
+    key_gram: Tensor  # [..., H, D, D]: the mean outer product of the keys.
+    key_mean: Tensor  # [..., H, 1, D]
+
+
+def predictor_loss(weights: Tensor, statistics: ScoreStatistics) -> Tensor:
+    """0.95 (1 - cosine) + 0.05 relative squared error of the score rows, for each head.
+
+    weights: [2, ..., H, D, R], for queries and keys. A true row is q K^T and a predicted one is
+    p K^T with p = q Wq Wk^T, so their products need only K^T K and no score is ever formed.
+    """
+    true, both, guess = _row_products(weights, statistics.queries, statistics.key_gram)
+    cosine = both * (true * guess + _TINY).rsqrt()
+    error = (true - 2 * both + guess) / (true + _TINY)
+    return (_COSINE_SHARE * (1 - cosine) + (1 - _COSINE_SHARE) * error).mean(-1)
+
+
+def softmax_gain(weights: Tensor, statistics: ScoreStatistics) -> Tensor:
+    """For each head, the factor that gives predicted rows the spread of the true ones.
+
+    A softmax ignores a row's mean, which can be most of its norm. So the loss alone may leave the
+    probes' softmax much too flat.
+    """
+    covariance = statistics.key_gram - statistics.key_mean.mT @ statistics.key_mean
+    true, _, guess = _row_products(weights, statistics.queries, covariance)
+    return (true.mean(-1).clamp(min=_TINY) / guess.mean(-1).clamp(min=_TINY)).sqrt()
+
+
+def _row_products(weights: Tensor, queries: Tensor, gram: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """True with true, true with predicted, and predicted with predicted: [..., H, rows] each."""
+    query_weight, key_weight = weights
+    low, gram_low = queries @ query_weight, gram @ key_weight
+    return (
+        (queries @ gram * queries).sum(-1),
+        (queries @ gram_low * low).sum(-1),
+        (low @ (key_weight.mT @ gram_low) * low).sum(-1),
+    )
+
+
+class Predictors:
+    """The predictors of every block and head, with their own optimiser.
+
+    They are no parameters of the DiT and see only detached statistics, so no gradient can pass
+    between the two. Every rank holds and trains the same copy.
+    """
+
+    def __init__(
+        self, shape: tuple[int, int, int, int], lr: float, seed: int, device: torch.device
+    ) -> None:
+        """shape: (L, H, D, R)."""
+        start = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * shape[2] ** -0.5
+        # Equal on both sides, which makes the first guess a random projection of the truth.
+        self.weights = torch.stack([start, start]).to(device).requires_grad_()
+        self.gain = torch.ones(shape[:2], device=device)
+        self.optimizer = torch.optim.Adam([self.weights], lr=lr, fused=True)
+        # Made now, not by the first update, so that a checkpoint has tensors to load into.
+        self.optimizer.state[self.weights] = {
+            "step": torch.zeros((), device=device),
+            "exp_avg": torch.zeros_like(self.weights),
+            "exp_avg_sq": torch.zeros_like(self.weights),
+        }
+
+    def fit(self, statistics: ScoreStatistics) -> Tensor:
+        """Train on [L, ...] statistics. Returns each block's loss from before it saw them."""
+        losses = []
+        for _ in range(_UPDATES_PER_FIT):
+            loss = predictor_loss(self.weights, statistics)
+            loss.sum().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            losses.append(loss.detach())
+        self.gain.copy_(softmax_gain(self.weights.detach(), statistics))
+        return losses[0].mean(-1)
+
+    def projections(self) -> Tensor:
+        """[L, 2, H, D, R]: what selection multiplies Q and K by, the softmax scale folded in."""
+        query_weight, key_weight = self.weights.detach()
+        scale = self.gain[:, :, None, None] * query_weight.shape[2] ** -0.5
+        return torch.stack([query_weight * scale, key_weight], dim=1)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All state, as the live tensors: to load a checkpoint, fill them."""
+        moments = self.optimizer.state[self.weights]
+        return {"weights": self.weights.detach(), "gain": self.gain, **moments}

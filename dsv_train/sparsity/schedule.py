@@ -1,0 +1,83 @@
+"""When a block is dense and when it is sparse (DSV section 4.2). Pure functions of numbers."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dsv_train.sparsity.budgets import PROFILE_DENSITIES
+from dsv_train.sparsity.config import AttentionConfig
+
+# Hysteresis: it takes more to change a block's stage than to keep it.
+_RELEASE_LOSS_RATIO = 1.5
+_ENTRY_DENSITY_RATIO = 0.95
+_NEWEST_WEIGHT = 0.25  # In the moving averages.
+
+
+@dataclass(frozen=True)
+class BlockState:
+    sparse: bool
+    predictor_loss: float | None  # None until the block has been observed.
+    profiles: np.ndarray  # [H, knots]
+
+    @staticmethod
+    def unobserved(heads: int) -> "BlockState":
+        return BlockState(False, None, np.tile(PROFILE_DENSITIES, (heads, 1)))
+
+
+class DensityLimit(NamedTuple):
+    """The mean density above which a block is better off dense, and why."""
+
+    density: float
+    cause: str
+
+
+class Hindrance(NamedTuple):
+    """Why a block is dense. The kind stays the same while the figures in the text move."""
+
+    kind: str
+    text: str
+
+
+def absorb(state: BlockState, loss: float, profiles: np.ndarray, weight: float = 1) -> BlockState:
+    """Add an observation to the moving averages. A weight under 1 makes it count for less."""
+    if state.predictor_loss is None:
+        return replace(state, predictor_loss=loss, profiles=profiles)
+    newest = _NEWEST_WEIGHT * weight
+    return replace(
+        state,
+        predictor_loss=state.predictor_loss + newest * (loss - state.predictor_loss),
+        profiles=state.profiles + newest * (profiles - state.profiles),
+    )
+
+
+def is_observed(config: AttentionConfig, step: int) -> bool:
+    """Whether the predictors and the profiler see this step, counted from 1."""
+    return step <= max(1, config.warmup_steps) or step % config.observe_every == 0
+
+
+def hindrance(
+    config: AttentionConfig, step: int, state: BlockState, density: float, limit: DensityLimit
+) -> Hindrance | None:
+    """What keeps the block from being sparse in this step, if anything does."""
+    if step <= config.warmup_steps:
+        return Hindrance("warm-up", f"warming up (attention.warmup_steps={config.warmup_steps})")
+    if config.kind == "dsv":
+        if state.predictor_loss is None:
+            return Hindrance("warm-up", "its predictor is not measured yet")
+        bar = config.threshold * (_RELEASE_LOSS_RATIO if state.sparse else 1)
+        if not state.predictor_loss < bar:
+            return Hindrance(
+                "predictor",
+                f"its predictor loss is {state.predictor_loss:.3g}, not under {bar:.3g} "
+                f"(attention.threshold={config.threshold})",
+            )
+    settled = state.sparse or config.density is not None
+    bar = limit.density * (1 if settled else _ENTRY_DENSITY_RATIO)
+    if density > bar:
+        return Hindrance(
+            "density",
+            f"it needs {density:.0%} of the keys, and the limit is {bar:.0%}: {limit.cause} "
+            "(attention.dispatch=auto)",
+        )
+    return None

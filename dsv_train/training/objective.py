@@ -1,0 +1,70 @@
+"""Flow matching. Time runs from 0, the clean clip, to 1, pure noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dsv_train.configs.schema import ObjectiveConfig
+from dsv_train.data import Batch
+from dsv_train.models.layout import TokenLayout
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What is random about one clip in one step."""
+
+    time: float
+    noise_seed: int
+    keeps_caption: bool
+
+
+def draw(config: ObjectiveConfig, seed: int, place: int) -> Draw:
+    """A function of the clip's place in the global order, so ranks and batching cannot alter it."""
+    random = np.random.default_rng([seed, place])
+    logit = config.logit_mean + config.logit_std * random.standard_normal()
+    return Draw(
+        time=time_from_logit(logit, config.shift),
+        noise_seed=int(random.integers(2**63)),
+        keeps_caption=random.random() >= config.caption_dropout,
+    )
+
+
+def time_from_logit(logit: float, shift: float) -> float:
+    # The usual shift, s t / (1 + (s - 1) t), adds log s to the logit.
+    return float(0.5 + 0.5 * np.tanh((logit + np.log(shift)) / 2))
+
+
+def flow_loss(
+    model: nn.Module, batch: Batch, draws: list[Draw], layout: TokenLayout, dtype: torch.dtype
+) -> Tensor:
+    """[B]: the part of each clip's mean squared error that falls on the tokens at hand."""
+    device = layout.positions.device
+
+    def here(x: Tensor) -> Tensor:
+        return x.to(device, non_blocking=True)
+
+    latents = here(batch.latents)
+    noise = torch.stack([_noise(latents[0], each.noise_seed) for each in draws])
+    time = here(torch.tensor([each.time for each in draws]))
+    keep = here(torch.tensor([each.keeps_caption for each in draws]))
+    text, text_mask = drop_captions(here(batch.text), here(batch.text_mask), keep)
+
+    clean, noise = layout.to_tokens(latents), layout.to_tokens(noise)
+    noisy = clean.lerp(noise, time[:, None, None])
+    # Autocast's cache would make a checkpointed block's two passes differ.
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+        velocity = model(noisy, time, text, text_mask, layout)
+    return (velocity.float() - (noise - clean)).square().sum((1, 2)) / latents[0].numel()
+
+
+def drop_captions(text: Tensor, mask: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    """A dropped caption is one token of zeros."""
+    first = torch.arange(mask.shape[1], device=mask.device) == 0
+    return text * keep[:, None, None], torch.where(keep[:, None], mask, first)
+
+
+def _noise(like: Tensor, seed: int) -> Tensor:
+    generator = torch.Generator(like.device).manual_seed(seed)
+    return torch.randn(like.shape, generator=generator, device=like.device)

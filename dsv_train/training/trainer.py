@@ -1,0 +1,95 @@
+"""Everything that a step works on, and how it is put together."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from dsv_train.attention.controller import AttentionController
+from dsv_train.configs.schema import Config
+from dsv_train.errors import UserError
+from dsv_train.models.dit import DiT
+from dsv_train.parallel.fsdp import fill, shard
+from dsv_train.parallel.mesh import Mesh
+from dsv_train.sparsity.dispatcher import Workload, density_limit
+from dsv_train.sparsity.schedule import DensityLimit
+from dsv_train.training.blocks import wrap_blocks
+from dsv_train.training.optimizer import WeightAverage, build_optimizer
+
+
+class DataShape(Protocol):
+    """What the model must know of the data. A latent cache is one."""
+
+    @property
+    def latent_channels(self) -> int: ...
+
+    @property
+    def text_dim(self) -> int: ...
+
+    @property
+    def shapes(self) -> Sequence[tuple[int, int, int]]: ...
+
+
+@dataclass
+class Trainer:
+    config: Config
+    mesh: Mesh
+    dtype: torch.dtype
+    model: DiT
+    optimizer: torch.optim.AdamW
+    average: WeightAverage | None
+    attention: AttentionController
+    step: int = 0  # Steps taken.
+    position: int = 0  # Clips taken from the global sample order.
+
+
+def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
+    """A trainer at step 0. No rank ever holds more of the model than its shard and one tensor."""
+    dtype = compute_dtype(config.trainer.precision, mesh.device)
+    lengths = sorted({math.prod(config.model.token_grid(shape)) for shape in data.shapes})
+    if lengths[0] < mesh.context.size:
+        raise UserError(
+            f"parallel.context={mesh.context.size} is more than the {lengths[0]} tokens of the "
+            "smallest clips. Lower it, or raise data.height and data.width."
+        )
+    limits = _density_limits(config, mesh, lengths, dtype)
+    attention = AttentionController(
+        config.attention, config.model, config.parallel, mesh, limits, config.run.seed
+    )
+    with torch.device("meta"):
+        model = DiT(config.model, data.latent_channels, data.text_dim)
+    model.set_attention(attention.modules)
+    wrap_blocks(model.blocks, config.trainer, len(data.shapes))
+    shard(model, model.blocks, mesh, dtype)
+    model.to_empty(device=mesh.device)
+    generator = torch.Generator(mesh.device).manual_seed(config.run.seed)
+    for parameter, value in model.initial_weights(generator):
+        fill(parameter, value)
+
+    decay = config.trainer.ema_decay
+    average = WeightAverage(model, decay) if decay else None
+    optimizer = build_optimizer(model, config.optimizer)
+    return Trainer(config, mesh, dtype, model, optimizer, average, attention)
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    use_bf16 = precision == "bf16" or (precision == "auto" and has_bf16)
+    return torch.bfloat16 if use_bf16 else torch.float32
+
+
+def _density_limits(
+    config: Config, mesh: Mesh, lengths: list[int], dtype: torch.dtype
+) -> dict[int, DensityLimit]:
+    """The first rank's measurements, since all ranks must dispatch alike."""
+    limits = {}
+    if mesh.world.rank == 0:
+        clips = min(config.trainer.micro_batch, config.trainer.global_batch // mesh.data_ranks)
+        heads = math.ceil(clips * config.model.heads / mesh.context.size)
+        held = 1 if config.trainer.recompute == "all" else config.model.blocks
+        for tokens in lengths:
+            work = Workload(tokens, heads, config.model.head_size, dtype)
+            limits[tokens] = density_limit(config.attention, work, held, mesh.device)
+    return mesh.world.from_first(limits)

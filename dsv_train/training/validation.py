@@ -1,0 +1,48 @@
+"""The loss on held-out clips, with the same noise and times whenever it is measured."""
+
+from itertools import groupby
+from statistics import NormalDist
+
+import torch
+
+from dsv_train.data import Batch, LatentCache, validation_batches
+from dsv_train.parallel.fsdp import reshard
+from dsv_train.training.objective import Draw, flow_loss, time_from_logit
+from dsv_train.training.trainer import Trainer
+
+_TIMES_PER_CLIP = 2
+
+
+@torch.no_grad()
+def validation_loss(trainer: Trainer, cache: LatentCache) -> float | None:
+    """Of the training weights, with attention as the last step had it. None without clips."""
+    config, mesh = trainer.config, trainer.mesh
+    clips = list(validation_batches(cache, micro_batch=1, limit=config.validation.clips))
+    if not clips:
+        return None
+    count = len(clips) * _TIMES_PER_CLIP
+    # Evenly spaced quantiles of the training times, which random ones would match only roughly.
+    logits = [NormalDist().inv_cdf((index + 0.5) / count) for index in range(count)]
+    objective = config.objective
+
+    def loss_of(clip: Batch, index: int) -> torch.Tensor:
+        logit = objective.logit_mean + objective.logit_std * logits[index]
+        fixed = Draw(time_from_logit(logit, objective.shift), noise_seed=index, keeps_caption=True)
+        layout = trainer.attention.prepare(config.model.token_grid(clip.latents.shape[2:]))
+        return flow_loss(trainer.model, clip, [fixed], layout, trainer.dtype).sum()
+
+    total = torch.zeros((), device=mesh.device)
+    for _, alike in groupby(clips, key=lambda clip: clip.latents.shape):
+        cases = [
+            (clip, clip.places[0] + turn * len(clips))
+            for clip in alike
+            for turn in range(_TIMES_PER_CLIP)
+        ]
+        # Sharded weights need every rank in every pass, so spare ranks repeat the last case.
+        for first in range(0, len(cases), mesh.data_ranks):
+            mine = first + mesh.data_rank
+            loss = loss_of(*cases[min(mine, len(cases) - 1)])
+            if mine < len(cases):
+                total += loss
+    reshard(trainer.model)
+    return mesh.world.sum(total).item() / count

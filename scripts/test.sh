@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Sets up .venv if it must, then runs the linters and the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts/setup.sh
+export PATH="$PWD/.venv/bin:$PATH"
+
+ruff check
+ruff format --check
+mypy
+lint-imports
+# One thread for each worker: more would only fight over the cores.
+OMP_NUM_THREADS=1 exec pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal "$@"
