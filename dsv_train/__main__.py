@@ -13,6 +13,7 @@ from dsv_train.errors import UserError
 COMMANDS = {
     "train": "train a model, or resume the run in run.dir",
     "prepare": "encode a folder of videos into a latent cache",
+    "bench": "time sparse against dense attention for a model and clip size",
 }
 
 

@@ -36,4 +36,5 @@ def check_range(
     if math.isfinite(value) and all(holds for _, _, holds in bounds):
         return
     wanted = " and ".join(f"{words} {bound}" for words, bound, _ in bounds if bound is not None)
-    raise UserError(f"{key}={value} is out of range. Set it to a finite number {wanted}".strip() + ".")
+    number = f"a number that is {wanted}" if wanted else "a finite number"
+    raise UserError(f"{key}={value} is out of range. Set it to {number}.")

@@ -34,7 +34,7 @@ class ContextAttention:
         share = Share(self.heads.heads, self.sequence.first_token, self.sequence.gather)
         selection = selector(q, k, share)
         fetched = self.sequence.fetch(k, next(arriving), selection)
-        parts = [sparse_attention(q[:, heads], *rest) for heads, *rest in fetched]
+        parts = [sparse_attention(q[:, heads], k, v, kept) for heads, k, v, kept in fetched]
         return self.heads.to_tokens(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
 
 

@@ -1,4 +1,4 @@
-# The groups hold presets. Every other default is in schema.py.
+# The groups hold presets. Every other default is in the classes that schema.py names.
 defaults:
   - _self_
   - model: tiny

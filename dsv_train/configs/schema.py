@@ -1,122 +1,30 @@
-"""Every config key, with its type, default and legal range. docs/configuration.md explains them."""
+"""The whole config. Each section's class gives its keys' types, defaults and legal ranges."""
 
 from dataclasses import dataclass, field
 
+from dsv_train.configs import training
+from dsv_train.configs.bench import BenchConfig
 from dsv_train.data.config import DataConfig
-from dsv_train.errors import UserError, check_choice, check_range
+from dsv_train.errors import UserError
 from dsv_train.models.config import ModelConfig
 from dsv_train.parallel.config import ParallelConfig
 from dsv_train.sparsity.config import AttentionConfig
 
 
 @dataclass(frozen=True)
-class RunConfig:
-    dir: str = "runs/default"
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if not self.dir:
-            raise UserError("run.dir is empty. Name a folder, as in run.dir=runs/first.")
-        check_range("run.seed", self.seed, least=0, below=2**63)
-
-
-@dataclass(frozen=True)
-class TrainerConfig:
-    steps: int = 200
-    global_batch: int = 2
-    micro_batch: int = 2
-    precision: str = "auto"
-    recompute: str = "none"
-    compile: bool = False
-    ema_decay: float = 0.999  # 0 keeps no average.
-
-    def __post_init__(self) -> None:
-        for name in ("steps", "global_batch", "micro_batch"):
-            check_range(f"trainer.{name}", getattr(self, name), least=1)
-        check_choice("trainer.precision", self.precision, ("auto", "bf16", "fp32"))
-        check_choice("trainer.recompute", self.recompute, ("none", "keep_attention", "all"))
-        check_range("trainer.ema_decay", self.ema_decay, least=0, below=1)
-
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    lr: float = 3e-3
-    schedule: str = "constant"
-    warmup_steps: int = 10
-    final_lr_ratio: float = 0.1
-    beta1: float = 0.9
-    beta2: float = 0.95
-    weight_decay: float = 0.01
-    max_grad_norm: float = 1.0  # 0 does not clip.
-
-    def __post_init__(self) -> None:
-        check_range("optimizer.lr", self.lr, above=0)
-        check_choice("optimizer.schedule", self.schedule, ("constant", "cosine", "linear"))
-        check_range("optimizer.final_lr_ratio", self.final_lr_ratio, least=0, most=1)
-        for name in ("beta1", "beta2"):
-            check_range(f"optimizer.{name}", getattr(self, name), least=0, below=1)
-        for name in ("warmup_steps", "weight_decay", "max_grad_norm"):
-            check_range(f"optimizer.{name}", getattr(self, name), least=0)
-
-
-@dataclass(frozen=True)
-class ObjectiveConfig:
-    logit_mean: float = 0.0
-    logit_std: float = 1.0
-    shift: float = 1.0
-    caption_dropout: float = 0.1
-
-    def __post_init__(self) -> None:
-        check_range("objective.logit_mean", self.logit_mean)
-        check_range("objective.logit_std", self.logit_std, least=0)
-        check_range("objective.shift", self.shift, above=0)
-        check_range("objective.caption_dropout", self.caption_dropout, least=0, most=1)
-
-
-@dataclass(frozen=True)
-class CheckpointConfig:
-    every: int = 100
-    keep: int = 2
-
-    def __post_init__(self) -> None:
-        check_range("checkpoint.every", self.every, least=0)
-        check_range("checkpoint.keep", self.keep, least=2)
-
-
-@dataclass(frozen=True)
-class ValidationConfig:
-    every: int = 100
-    clips: int = 16
-
-    def __post_init__(self) -> None:
-        check_range("validation.every", self.every, least=0)
-        check_range("validation.clips", self.clips, least=1)
-
-
-@dataclass(frozen=True)
-class WandbConfig:
-    mode: str = "online"
-    project: str = "dsv_train"
-    entity: str | None = None
-    name: str | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("wandb.mode", self.mode, ("online", "offline", "disabled"))
-
-
-@dataclass(frozen=True)
 class Config:
-    run: RunConfig = field(default_factory=RunConfig)
+    run: training.RunConfig = field(default_factory=training.RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     attention: AttentionConfig = field(default_factory=AttentionConfig)
     data: DataConfig = field(default_factory=DataConfig)
-    trainer: TrainerConfig = field(default_factory=TrainerConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    trainer: training.TrainerConfig = field(default_factory=training.TrainerConfig)
+    optimizer: training.OptimizerConfig = field(default_factory=training.OptimizerConfig)
+    objective: training.ObjectiveConfig = field(default_factory=training.ObjectiveConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    validation: ValidationConfig = field(default_factory=ValidationConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
+    checkpoint: training.CheckpointConfig = field(default_factory=training.CheckpointConfig)
+    validation: training.ValidationConfig = field(default_factory=training.ValidationConfig)
+    bench: BenchConfig = field(default_factory=BenchConfig)
+    wandb: training.WandbConfig = field(default_factory=training.WandbConfig)
 
     def __post_init__(self) -> None:
         if self.attention.kind == "dsv" and self.attention.rank > self.model.head_size:

@@ -101,7 +101,7 @@ class Block(nn.Module):
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = own.chunk(6, dim=-1)
         if position_embedding is not None:
             x = x + position_embedding
-        # Gates start at one: closed gates would starve the attention of gradient at first.
+        # Gates start open, since the branches start at zero: both shut would never learn.
         x = torch.addcmul(x, self.self_attention(modulate(x, shift, scale), rope), 1 + gate)
         x = x + self.cross_attention(x, text, text_mask)
         return torch.addcmul(x, self.mlp(modulate(x, mlp_shift, mlp_scale)), 1 + mlp_gate)

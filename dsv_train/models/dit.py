@@ -67,12 +67,9 @@ class DiT(nn.Module):
     def _initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if name.endswith("gain"):
             return torch.ones(shape, device=generator.device)
-        if name.endswith("bias") or "modulation" in name or name.startswith("patch_out"):
+        # Every branch ends in zeros, so that each block starts as the identity.
+        if name.endswith(("bias", "out.weight", "down.weight", "modulation.weight")):
             return torch.zeros(shape, device=generator.device)
         if name == "positions.tables":
             return random_waves(shape, generator)
-        deviation = shape[1] ** -0.5
-        if name.endswith(("out.weight", "down.weight")):
-            # The three branches of every block add up to unit variance.
-            deviation /= math.sqrt(3 * self.config.blocks)
-        return deviation * torch.randn(shape, generator=generator, device=generator.device)
+        return shape[1] ** -0.5 * torch.randn(shape, generator=generator, device=generator.device)

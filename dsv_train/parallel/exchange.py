@@ -23,8 +23,8 @@ class Link:
 
     def start(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> "Transfer":
         """Send `send[r]` of the rows to rank r, and take `receive[r]` from it, in rank order."""
-        sizes = [[side.get(rank, 0) for rank in range(self.ranks.size)] for side in (send, receive)]
-        route = _Route(self, *sizes)
+        ranks = range(self.ranks.size)
+        route = _Route(self, [send.get(r, 0) for r in ranks], [receive.get(r, 0) for r in ranks])
         return Transfer(_Start.apply(rows, route), route)
 
 

@@ -18,9 +18,11 @@ def head_densities(config: AttentionConfig, profiles: np.ndarray) -> np.ndarray:
     if config.density is not None:
         return np.full(len(profiles), config.density)
     if config.mass == 1:
-        return np.ones(len(profiles))
+        return np.full(len(profiles), config.max_density)
     needed = [np.interp(config.mass, profile, PROFILE_DENSITIES) for profile in profiles]
-    return np.maximum(needed, config.min_density)
+    # The paper has no upper bound. But a head that would need most keys is spread so evenly that
+    # it computes little more than an average, which a part of the keys gives nearly as well.
+    return np.clip(needed, config.min_density, config.max_density)
 
 
 def tile_counts(config: AttentionConfig, densities: np.ndarray, tokens: int) -> np.ndarray:

@@ -9,10 +9,11 @@ from dsv_train.errors import UserError, check_choice, check_range
 class AttentionConfig:
     kind: str = "dsv"
     threshold: float = 0.2
-    warmup_steps: int = 50
+    warmup_steps: int = 30
     density: float | None = None
     mass: float = 0.9
     min_density: float = 0.05
+    max_density: float = 0.5
     dispatch: str = "auto"
     group_size: int = 128
     tile_size: int = 64
@@ -29,7 +30,13 @@ class AttentionConfig:
         if self.density is not None:
             check_range("attention.density", self.density, above=0, most=1)
         check_range("attention.mass", self.mass, above=0, most=1)
+        check_range("attention.max_density", self.max_density, above=0, most=1)
         check_range("attention.min_density", self.min_density, least=0, most=1)
+        if self.min_density > self.max_density:
+            raise UserError(
+                f"attention.min_density={self.min_density} is above attention.max_density="
+                f"{self.max_density}. Lower the first or raise the second."
+            )
         check_choice("attention.dispatch", self.dispatch, ("auto", "always"))
         check_choice("attention.group_size", self.group_size, (8, 16, 32, 64, 128))
         check_choice("attention.tile_size", self.tile_size, (1, 64, 128))

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import (
 )
 
 from dsv_train.attention.block import DENSE_OPS, SPARSE_OPS
-from dsv_train.configs.schema import TrainerConfig
+from dsv_train.configs.training import TrainerConfig
 
 # Two stages, training and validation, and a few more while dynamo learns which sizes vary.
 _GRAPHS_PER_SHAPE = 16

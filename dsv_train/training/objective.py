@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dsv_train.configs.schema import ObjectiveConfig
+from dsv_train.configs.training import ObjectiveConfig
 from dsv_train.data import Batch
 from dsv_train.models.layout import TokenLayout
 

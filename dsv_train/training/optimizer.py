@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dsv_train.configs.schema import OptimizerConfig
+from dsv_train.configs.training import OptimizerConfig
 from dsv_train.parallel.fsdp import local, whole
 
 
@@ -65,7 +65,7 @@ class WeightAverage:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        # A short memory at first, or the random first weights would linger for 1 / (1 - decay) steps.
+        # A short memory at first, or the random first weights would linger in the average.
         decay = min(self.decay, step / (step + 9))
         averages = [local(weight) for weight in self.weights.values()]
         torch._foreach_lerp_(averages, [local(p) for p in self._parameters.values()], 1 - decay)

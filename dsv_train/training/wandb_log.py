@@ -34,7 +34,7 @@ def wandb_log(config: Config) -> Iterator[Callable[[dict[str, float]], None]]:
         id=_run_id(run_dir),
         resume="allow" if mode == "online" else None,
         dir=run_dir,
-        mode=mode,
+        mode="online" if mode == "online" else "offline",
         config=asdict(config),
         settings=wandb.Settings(quiet=True, silent=mode == "offline"),
     )

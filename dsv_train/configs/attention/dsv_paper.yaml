@@ -6,3 +6,5 @@ probes: 0
 keep_own: false
 mass: 0.9
 threshold: 0.01
+min_density: 0.0
+max_density: 1.0

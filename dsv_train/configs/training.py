@@ -1,0 +1,100 @@
+"""The sections of the config that steer a training run."""
+
+from dataclasses import dataclass
+
+from dsv_train.errors import UserError, check_choice, check_range
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str = "runs/default"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.dir:
+            raise UserError("run.dir is empty. Name a folder, as in run.dir=runs/first.")
+        check_range("run.seed", self.seed, least=0, below=2**63)
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    steps: int = 150
+    global_batch: int = 2
+    micro_batch: int = 2
+    precision: str = "auto"
+    recompute: str = "none"
+    compile: bool = False
+    ema_decay: float = 0.999  # 0 keeps no average.
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "global_batch", "micro_batch"):
+            check_range(f"trainer.{name}", getattr(self, name), least=1)
+        check_choice("trainer.precision", self.precision, ("auto", "bf16", "fp32"))
+        check_choice("trainer.recompute", self.recompute, ("none", "keep_attention", "all"))
+        check_range("trainer.ema_decay", self.ema_decay, least=0, below=1)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    lr: float = 1.5e-3
+    schedule: str = "constant"
+    warmup_steps: int = 10
+    final_lr_ratio: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    weight_decay: float = 0.01
+    max_grad_norm: float = 1.0  # 0 does not clip.
+
+    def __post_init__(self) -> None:
+        check_range("optimizer.lr", self.lr, above=0)
+        check_choice("optimizer.schedule", self.schedule, ("constant", "cosine", "linear"))
+        check_range("optimizer.final_lr_ratio", self.final_lr_ratio, least=0, most=1)
+        for name in ("beta1", "beta2"):
+            check_range(f"optimizer.{name}", getattr(self, name), least=0, below=1)
+        for name in ("warmup_steps", "weight_decay", "max_grad_norm"):
+            check_range(f"optimizer.{name}", getattr(self, name), least=0)
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    logit_mean: float = 0.0
+    logit_std: float = 1.0
+    shift: float = 1.0
+    caption_dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_range("objective.logit_mean", self.logit_mean)
+        check_range("objective.logit_std", self.logit_std, least=0)
+        check_range("objective.shift", self.shift, above=0)
+        check_range("objective.caption_dropout", self.caption_dropout, least=0, most=1)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = 50
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        check_range("checkpoint.every", self.every, least=0)
+        check_range("checkpoint.keep", self.keep, least=2)
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    every: int = 50
+    clips: int = 16
+
+    def __post_init__(self) -> None:
+        check_range("validation.every", self.every, least=0)
+        check_range("validation.clips", self.clips, least=1)
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: str = "online"
+    project: str = "dsv_train"
+    entity: str | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("wandb.mode", self.mode, ("online", "offline", "disabled"))
