@@ -1,6 +1,7 @@
 """Keeps each block's context-parallel plan in step with its budgets."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -26,3 +27,9 @@ class Planning:
         costs = [1] * self.model.heads if counts is None else counts.tolist()
         plan = Plan(head_ranks, ranks // head_ranks, assign_heads(costs, head_ranks))
         return ContextAttention(self.links[block], plan, tokens, self.mesh.device)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ranks": self.mesh.context.size}
+
+    def load_json(self, saved: dict[str, Any] | None) -> None:
+        """Starts afresh if `saved` is None, or comes from another layout."""
