@@ -1,5 +1,6 @@
 """Rank 0's part in preparing a cache: see what is missing, deal out the work, write the index."""
 
+import json
 import logging
 from collections import Counter
 from contextlib import suppress
@@ -10,17 +11,18 @@ import torch
 from filelock import FileLock, Timeout
 
 from dsv_train.data import summary
-from dsv_train.data.builtin import builtin_folder, write_clips
+from dsv_train.data.builtin import builtin_folder, has_clips, write_clips
 from dsv_train.data.cache import DamagedCache, LatentCache, create, write_index
 from dsv_train.data.codec import Shape, check_sizes
 from dsv_train.data.config import DataConfig
 from dsv_train.data.encoding import LATENTS, STOP_FLAG, TEXT, Share
+from dsv_train.data.layouts import NoClips
 from dsv_train.data.recipe import Recipe
 from dsv_train.data.records import CACHE_MARKER
 from dsv_train.data.selection import check_enough, examples, select
 from dsv_train.data.shards import PARTIAL_SUFFIX, Contents, digest
 from dsv_train.data.standalone import check_stands_alone, settings, source_of, was_made_from
-from dsv_train.data.survey import survey
+from dsv_train.data.survey import any_file_present, list_clips, survey
 from dsv_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -47,19 +49,22 @@ class Builder:
             self._use_alone("data.path is not set")
             return None
         same_source = was_made_from(previous, config)
-        if same_source and config.path and _is_gone(Path(config.path).expanduser()):
-            self._use_alone(f"data.path={config.path} is gone")
+        try:
+            listed = list_clips(config, Path(config.path)) if config.path else []
+        except NoClips:
+            if not same_source:
+                raise
+            listed = []
+        if same_source and not any_file_present(listed):
+            self._use_alone(f"The videos of data.path={config.path} are gone")
             return None
 
         self._recipe = recipe = Recipe.of(config, previous)
         check_sizes(config, recipe.codec, self._patch)
-        self._survey = survey(config, self._source(), recipe)
-        if same_source and config.path and not self._survey.has_files:
-            self._use_alone(f"The videos of data.path={config.path} are gone")
-            return None
+        self._survey = survey(listed or list_clips(config, self._builtin_clips()), recipe)
         self._inputs = digest(
             self._survey.digest,
-            recipe.text_encoder["id"],
+            json.dumps([recipe.codec, recipe.text_encoder], sort_keys=True),
             recipe.decode_timeout,
             config.validation_fraction,
             config.max_skipped,
@@ -115,16 +120,14 @@ class Builder:
         check_stands_alone(self.cache, self._config, self._patch, why)
         logger.info("%s, so the cache is used as it is.", why)
 
-    def _source(self) -> Path:
+    def _builtin_clips(self) -> Path:
         config = self._config
-        if config.path is not None:
-            return Path(config.path)
         clips = builtin_folder(self._folder, config.sizes, config.fps)
-        if not (clips / "metadata.csv").exists():
+        if not has_clips(clips):
             if (self._folder / LATENTS).exists() and not clips.parent.exists() and not self.cache:
                 LatentCache(self._folder)  # Raises: the unfinished cache is of the user's clips.
             self._take_lock()
-            if not (clips / "metadata.csv").exists():
+            if not has_clips(clips):
                 logger.info("Drawing the built-in clips. Set data.path to train on your own.")
                 write_clips(clips, config.sizes, config.fps)
         return clips
@@ -165,7 +168,3 @@ class Builder:
         )
         jobs, ranks = list(clips.items()), self._ranks
         self.shares = [Share(jobs[rank::ranks], captions[rank::ranks]) for rank in range(ranks)]
-
-
-def _is_gone(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))

@@ -29,6 +29,11 @@ def builtin_folder(cache: Path, sizes: Sequence[Size], fps: float | None) -> Pat
     return cache / "builtin" / digest("shapes-1", *sizes, fps)[:12]
 
 
+def has_clips(folder: Path) -> bool:
+    scenes = len(COLOURS) * len(SHAPES) * len(DIRECTIONS)
+    return (folder / "metadata.csv").exists() and len(list(folder.glob("*_*_*"))) >= scenes
+
+
 def write_clips(folder: Path, sizes: Sequence[Size], fps: float | None) -> None:
     """Write one clip for each caption, and last the manifest. The sizes take turns."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -83,7 +88,7 @@ def _write_video(path: Path, frames: Iterator[Image.Image], size: Size, fps: flo
 
     reformatter = VideoReformatter()
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        # One thread makes the bytes, and so the cache's fingerprint, the same on every machine.
+        # With one thread the bytes, and so the fingerprint, do not depend on the core count.
         options = {"preset": "ultrafast", "crf": "12", "threads": "1", "colorspace": "bt470bg"}
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         stream.height, stream.width, stream.pix_fmt = size.height, size.width, "yuv420p"

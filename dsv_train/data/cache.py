@@ -12,11 +12,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 from torch import Tensor
 
-from dsv_train.data.codec import Codec, Shape, latent_shape, load_codec
+from dsv_train.data.codec import Codec, Shape, latent_shape
 from dsv_train.data.config import Size
+from dsv_train.data.recipe import load_codec, load_text_encoder
 from dsv_train.data.records import CACHE_MARKER
 from dsv_train.data.shards import Entry, atomic, read_tensor
-from dsv_train.data.text import TextEncoder, load_text_encoder
+from dsv_train.data.text import TextEncoder
 from dsv_train.errors import UserError
 
 FORMAT_VERSION = 1

@@ -11,6 +11,7 @@ from PIL import Image
 
 from dsv_train.data.config import Size
 from dsv_train.data.media_file import Span
+from dsv_train.data.plain_video import play_with_decord
 from dsv_train.data.video import BadClip, play, resample
 
 
@@ -18,13 +19,15 @@ from dsv_train.data.video import BadClip, play, resample
 class Clip:
     frames: np.ndarray  # uint8 [T, H, W, 3]
     fps: float
-    trimmed: bool  # The video goes on after the clip.
-    enlarged: bool
+    remarks: list[str]  # What the summary should tell the user about it.
 
 
-def read_clip(path: Path, span: Span, sizes: Sequence[Size], fps: float | None) -> Clip:
-    """Read the start of a video at the best of `sizes`. Nothing after it is decoded."""
-    with play(path, span) as playback:
+def read_clip(
+    path: Path, span: Span, sizes: Sequence[Size], fps: float | None, use_decord: bool = False
+) -> Clip:
+    """Read the start of a video at the best of `sizes`. The rest is never decoded."""
+    open_clip = play_with_decord if use_decord else play
+    with open_clip(path, span) as playback:
         if playback.still and all(size.frames > 1 for size in sizes):
             sizes = [size._replace(frames=1) for size in sizes]
         ranked = rank_sizes(sizes, playback.height, playback.width)
@@ -39,15 +42,15 @@ def read_clip(path: Path, span: Span, sizes: Sequence[Size], fps: float | None) 
         least = min(size.frames for size in sizes)
         raise BadClip(path, f"too short: {len(frames)} frames at {fps:.4g} fps, {least} needed")
     if size[1:] != best[1:]:
-        with play(path, span) as playback:
+        with open_clip(path, span) as playback:
             ticks = resample(playback, fps)
             frames[: size.frames] = [fit(shown.rgb(), size) for shown in islice(ticks, size.frames)]
-    return Clip(
-        frames=np.stack(frames[: size.frames]),
-        fps=fps,
-        trimmed=longer or len(frames) > size.frames,
-        enlarged=playback.height < size.height or playback.width < size.width,
-    )
+    remarks = {
+        "trimmed": longer or len(frames) > size.frames,
+        "enlarged": playback.height < size.height or playback.width < size.width,
+        "hdr": playback.hdr,
+    }
+    return Clip(np.stack(frames[: size.frames]), fps, [key for key in remarks if remarks[key]])
 
 
 def rank_sizes(sizes: Sequence[Size], height: int, width: int) -> list[Size]:

@@ -54,10 +54,6 @@ class PixelCodec:
         return frames.round().clamp(0, 255).to(torch.uint8)
 
 
-def load_codec(spec: Spec, device: torch.device) -> Codec:
-    return PixelCodec(device)
-
-
 def latent_shape(spec: Spec, size: Size) -> Shape:
     frames = (size.frames - 1) // spec["time"] + 1
     return frames, size.height // spec["space"], size.width // spec["space"]

@@ -30,7 +30,7 @@ class _Process:
         self.clips = 0
         self.connection, theirs = Pipe()
         paths = os.pathsep.join(path or "." for path in sys.path)
-        # FFmpeg's warnings name no file, so they are kept only to explain a failed start.
+        # FFmpeg's warnings name no file, so they are kept from the terminal.
         with theirs, tempfile.TemporaryFile() as stderr:
             self.process = subprocess.Popen(
                 [*WORKER_COMMAND, str(theirs.fileno())],
@@ -74,16 +74,9 @@ class DecoderPool:
 
     def read(self, record: Record) -> Clip:
         """Raises BadClip for a file that is unusable, or that hangs or crashes the decoder."""
-        process = self._idle.get()
-        try:
-            if process is None:
-                process = _Process()
-                self._running.add(process)
-            answer = self._ask(process, record)
-        finally:
-            if process is not None and (self._closed or process.clips >= CLIPS_PER_PROCESS):
-                self._stop(process)
-            self._idle.put(process if process in self._running else None)
+        answer, survived = self._ask(record, use_decord=True)
+        if not survived and not self._closed:
+            answer, _ = self._ask(record, use_decord=False)
         if isinstance(answer, str):
             raise BadClip(record.path, answer)
         return answer
@@ -96,20 +89,30 @@ class DecoderPool:
             if idle := self._idle.get():
                 self._stop(idle)
 
-    def _ask(self, process: _Process, record: Record) -> Clip | str:
-        process.clips += 1
+    def _ask(self, record: Record, use_decord: bool) -> tuple[Clip | str, bool]:
+        """A clip or the reason why there is none, and whether the process lived to tell."""
+        process = self._idle.get()
         try:
-            process.connection.send(
-                (self._timeout, record.path, record.span, self._sizes, self._fps)
-            )
-            return process.receive(self._timeout)
-        except TimeoutError:
-            self._stop(process)
-            return f"hung the decoder: no answer within data.decode_timeout={self._timeout:g} s"
-        except (EOFError, OSError):
-            code = self._stop(process)
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            return f"crashed the decoder: {cause}"
+            if process is None:
+                process = _Process()
+                self._running.add(process)
+            process.clips += 1
+            request = record.path, record.span, self._sizes, self._fps
+            try:
+                process.connection.send((self._timeout, use_decord, *request))
+                return process.receive(self._timeout), True
+            except TimeoutError:
+                self._stop(process)
+                limit = f"data.decode_timeout={self._timeout:g}"
+                return f"hung the decoder: no answer within {limit} s", False
+            except (EOFError, OSError):
+                code = self._stop(process)
+                cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+                return f"crashed the decoder: {cause}", False
+        finally:
+            if process is not None and (self._closed or process.clips >= CLIPS_PER_PROCESS):
+                self._stop(process)
+            self._idle.put(process if process in self._running else None)
 
     def _stop(self, process: _Process) -> int:
         self._running.discard(process)

@@ -8,6 +8,12 @@ import numpy as np
 _UNSPECIFIED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED.
 
 
+def is_untagged_hd(picture: Any) -> bool:
+    """Players take such a frame or stream for BT.709, where FFmpeg alone would take BT.601."""
+    is_hd = picture.width >= 1280 or picture.height > 576
+    return is_hd and picture.colorspace == _UNSPECIFIED and picture.format.name.startswith("yuv")
+
+
 @dataclass(frozen=True)
 class Display:
     height: int
@@ -25,10 +31,7 @@ class Display:
 
         height = frame.height
         width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
-        # Players take untagged HD video for BT.709; FFmpeg alone would take it for BT.601.
-        is_hd = frame.width >= 1280 or frame.height > 576
-        untagged = frame.colorspace == _UNSPECIFIED and frame.format.name.startswith("yuv")
-        colorspace = "ITU709" if is_hd and untagged else None
+        colorspace = "ITU709" if is_untagged_hd(frame) else None
 
         # The matrix sends stored (x, y) to (a x + c y, b x + d y). EXIF arrives in the same form.
         matrix = frame.side_data.get("DISPLAYMATRIX")

@@ -14,14 +14,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dsv_train.data.clips import Clip
-from dsv_train.data.codec import latent_shape, load_codec
+from dsv_train.data.codec import latent_shape
 from dsv_train.data.config import Size
 from dsv_train.data.decode_pool import DecoderPool, default_workers
 from dsv_train.data.media_file import content_digest, describe
-from dsv_train.data.recipe import Recipe
+from dsv_train.data.recipe import Recipe, load_codec, load_text_encoder
 from dsv_train.data.records import Record
 from dsv_train.data.shards import Contents, ShardWriter
-from dsv_train.data.text import load_text_encoder
 from dsv_train.data.video import BadClip
 from dsv_train.errors import UserError
 
@@ -118,7 +117,7 @@ def _encode_clips(
                     latent = codec.encode(torch.from_numpy(clip.frames)[None])[0]
                     size = Size(*clip.frames.shape[:3])
                     _check_shape(latent, recipe, size)
-                    facts = [size, clip.fps, clip.trimmed, clip.enlarged]
+                    facts = {"size": size, "fps": clip.fps, "remarks": clip.remarks}
                     tensor = _to_storage(latent, "data.vae", record.name)
                     writer.add({key: tensor}, {stamp: key, key: facts})
                     stored.add(key)

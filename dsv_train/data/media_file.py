@@ -13,15 +13,10 @@ from typing import IO, cast
 Span = tuple[int, int] | None
 
 
-def holder(path: Path, span: Span) -> Path:
-    """The file on disk that holds the clip."""
-    return (_enclosing_tar(path) or path) if span else path
-
-
 @contextmanager
 def open_media(path: Path, span: Span = None) -> Iterator[IO[bytes]]:
     """Raises OSError for anything but a regular file: opening a pipe would block for ever."""
-    archive = _enclosing_tar(path) if span or not path.exists() else None
+    archive = enclosing_tar(path) if span or not path.exists() else None
     if archive is None:
         if not stat.S_ISREG(path.stat().st_mode):
             raise OSError("not a regular file")
@@ -51,7 +46,7 @@ def describe(error: OSError) -> str:
     return f"unreadable: {error.strerror or error}"
 
 
-def _enclosing_tar(path: Path) -> Path | None:
+def enclosing_tar(path: Path) -> Path | None:
     return next((p for p in path.parents if p.suffix.lower() == ".tar" and p.is_file()), None)
 
 

@@ -68,7 +68,8 @@ def _writing(folder: Path, work: Callable[..., T], *arguments: object) -> T:
     except OSError as error:
         raise UserError(
             f"Preparing data.cache={folder} failed: {error}. Check the path, its permissions "
-            "and the free space. What has been encoded is kept."
+            "and the free space. What has been encoded is kept. To use a finished cache "
+            "without writing to it, leave data.path unset."
         ) from error
 
 

@@ -1,17 +1,20 @@
 """How clips and captions are encoded, and the keys under which the results are stored."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dsv_train.data.codec import PixelCodec, Spec
+import torch
+
+from dsv_train.data.codec import Codec, PixelCodec, Spec
 from dsv_train.data.config import DataConfig, Size
-from dsv_train.data.media_file import holder
 from dsv_train.data.records import Record
 from dsv_train.data.shards import digest
-from dsv_train.data.text import HashedWords
+from dsv_train.data.text import HashedWords, TextEncoder, Transformer
+from dsv_train.data.vae import Vae
 
-_DECODING = "decoding-1"  # Change it when the same file would give other pixels.
+_DECODING = "decoding-2"  # Change it when the same file would give other pixels.
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,12 @@ class Recipe:
     @classmethod
     def of(cls, config: DataConfig, previous: dict[str, Any]) -> "Recipe":
         """`previous` is the cache's description, which stands in for encoders that are absent."""
-        codec = PixelCodec.spec()
-        text_encoder = HashedWords.spec(config.text_tokens)
+        codec, text_encoder = PixelCodec.spec(), HashedWords.spec(config.text_tokens)
+        if config.vae is not None:
+            codec = Vae.spec(config.vae, config.vae_tiling, previous.get("codec", {}))
+        if config.text_encoder is not None:
+            known = previous.get("text_encoder", {})
+            text_encoder = Transformer.spec(config.text_encoder, config.text_tokens, known)
         fps = None if config.fps is None else float(config.fps)
         return cls(codec, text_encoder, config.sizes, fps, float(config.decode_timeout))
 
@@ -36,10 +43,10 @@ class Recipe:
 
     def stamp(self, record: Record) -> str:
         """Changes whenever the file may have, without reading it. Raises OSError."""
-        status = holder(record.path, record.span).stat()
+        status = os.stat(record.file)  # noqa: PTH116
         # The change time also shows a file that was replaced with its old date kept.
-        times = status.st_mtime_ns, status.st_ctime_ns
-        return digest(self._video_id, record.name, status.st_size, *times)
+        state = f"{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
+        return digest(f"{self._video_id}\0{record.name}\0{state}")
 
     def skip_key(self, stamp: str) -> str:
         """Names the note that a file is unusable. Another timeout gives it another try."""
@@ -50,3 +57,11 @@ class Recipe:
 
     def text_key(self, caption: str) -> str:
         return digest(self.text_encoder["id"], caption)
+
+
+def load_codec(spec: Spec, device: torch.device) -> Codec:
+    return PixelCodec(device) if spec["kind"] == "pixels" else Vae(spec, device)
+
+
+def load_text_encoder(spec: Spec, device: torch.device) -> TextEncoder:
+    return HashedWords(spec["tokens"]) if spec["kind"] == "words" else Transformer(spec, device)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
 
+from dsv_train.data.media_file import Span, enclosing_tar
+
 VIDEO_SUFFIXES = (
     *(".mp4", ".avi", ".mkv", ".mov", ".webm", ".gif", ".m4v", ".mpg", ".mpeg"),
     *(".wmv", ".flv", ".ts", ".mts", ".m2ts", ".3gp", ".ogv"),
@@ -21,12 +23,19 @@ class Record:
     name: str  # The path from `root`, which stays the same when the dataset moves.
     caption: str
     held_out: bool = False  # The dataset itself sets the clip aside for validation or test.
-    span: tuple[int, int] | None = None  # Offset and size of a tar member.
+    span: Span = None  # Offset and size of a tar member.
 
     @property
     def path(self) -> Path:
         """Where the clip is. A tar member reads `shard.tar/member.mp4`."""
         return self.root / self.name
+
+    @property
+    def file(self) -> str:
+        """The file on disk that holds the clip. As text, since a Path costs more than a stat."""
+        if self.span:
+            return str(enclosing_tar(self.path) or self.path)
+        return self.name if self.name.startswith("/") else f"{self.root}/{self.name}"
 
 
 class Records(Sequence[Record]):
@@ -39,9 +48,7 @@ class Records(Sequence[Record]):
         self._held_out = bytearray()
         self._spans: dict[int, tuple[int, int]] = {}
 
-    def add(
-        self, name: str, caption: str, held_out: bool = False, span: tuple[int, int] | None = None
-    ) -> None:
+    def add(self, name: str, caption: str, held_out: bool = False, span: Span = None) -> None:
         if span:
             self._spans[len(self)] = span
         text, bounds = self._text, self._bounds

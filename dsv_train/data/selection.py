@@ -41,7 +41,7 @@ def select(
         key = latents.notes.get(item.stamp, "")
         if key not in latents.entries:
             skipped.append((item.record, item.fault or latents.notes[recipe.skip_key(item.stamp)]))
-        elif latent_shape(recipe.codec, Size(*latents.notes[key][0]))[0] % patch[0]:
+        elif latent_shape(recipe.codec, Size(*latents.notes[key]["size"]))[0] % patch[0]:
             skipped.append((item.record, f"too short: an image, but model.patch={list(patch)}"))
         else:
             usable.append(
@@ -58,14 +58,12 @@ def select(
     counts: Counter[str] = Counter()
     fingerprint = hashlib.sha256()
     for (_, text_key, key, item), validation in zip(usable, held_out, strict=True):
-        size, fps, trimmed, enlarged = latents.notes[key]
+        facts = latents.notes[key]
+        size = Size(*facts["size"])
         record, text = item.record, texts.entries[text_key]
-        rows.append(
-            Row(record.name, record.caption, validation, Size(*size), latents.entries[key], text)
-        )
-        rates.append(fps)
-        counts["trimmed"] += trimmed
-        counts["enlarged"] += enlarged
+        rows.append(Row(record.name, record.caption, validation, size, latents.entries[key], text))
+        rates.append(facts["fps"])
+        counts.update(facts["remarks"])
         counts["uncaptioned"] += not record.caption.strip()
         counts["long_captions"] += text.shape[0] >= recipe.text_encoder["tokens"]
         if not validation:

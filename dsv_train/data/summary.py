@@ -20,6 +20,7 @@ _SHEET_CLIPS, _SHEET_FRAMES, _SHEET_HEIGHT = 8, 6, 128
 _REMARKS = {
     "trimmed": "trimmed: the video is longer, and its start is used",
     "enlarged": "scaled up from a smaller picture",
+    "hdr": "in HDR, which is not tone-mapped and so looks pale",
     "uncaptioned": "without a caption",
     "long_captions": "with a caption cut at the text encoder's limit (data.text_tokens)",
     "leaked": "held out, but with an identical file among the training clips",

@@ -1,6 +1,7 @@
 """List the clips that a cache should hold, and see what state their files are in."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from dsv_train.data.config import DataConfig
-from dsv_train.data.layouts import read_dataset
+from dsv_train.data.layouts import NoClips, read_dataset
 from dsv_train.data.media_file import describe
 from dsv_train.data.recipe import Recipe
 from dsv_train.data.records import Record
+from dsv_train.errors import UserError
+
+Listed = list[tuple[Record, bool]]  # With whether each is held out.
 
 
 class Item(NamedTuple):
@@ -27,22 +31,37 @@ class Survey:
     items: list[Item]
     digest: str  # The same as long as no file, caption or split has changed.
 
-    @property
-    def has_files(self) -> bool:
-        return any(item.stamp for item in self.items if not item.held_out)
+
+def list_clips(config: DataConfig, source: Path) -> Listed:
+    records = _read(config, source) if config.path else read_dataset(source)
+    # A dataset that is all test clips was asked for by name, so it is for training.
+    all_held_out = all(record.held_out for record in records)
+    listed = [(record, record.held_out and not all_held_out) for record in records]
+    if config.validation_path is None:
+        return listed
+    try:
+        extra = _read(config, Path(config.validation_path))
+    except NoClips as error:
+        if not any_file_present(listed):
+            raise
+        raise UserError(f"data.validation_path: {error}") from error
+    # A file that both list would be trained on, and so would not be held out.
+    taken = {record.path for record in extra}
+    training = [(r, False) for r, held_out in listed if not held_out and r.path not in taken]
+    if not training:
+        raise UserError(
+            f"data.validation_path={config.validation_path} lists every clip of data.path. "
+            "Set it to other clips, or to null to have some held out."
+        )
+    return training + [(record, True) for record in extra]
 
 
-def survey(config: DataConfig, source: Path, recipe: Recipe) -> Survey:
-    records = _read(config, source, config.video_dir) if config.path else read_dataset(source)
-    if config.validation_path is not None:
-        listed = [(record, False) for record in records if not record.held_out]
-        extra = _read(config, Path(config.validation_path), config.video_dir)
-        listed += [(record, True) for record in extra]
-    elif all(record.held_out for record in records):  # Asked for by name, as in data.path=test/.
-        listed = [(record, False) for record in records]
-    else:
-        listed = [(record, record.held_out) for record in records]
+def any_file_present(listed: Listed) -> bool:
+    files = (record.file for record, held_out in listed if not held_out)
+    return any(map(os.path.exists, files))
 
+
+def survey(listed: Listed, recipe: Recipe) -> Survey:
     items = []
     state = hashlib.sha256()
     for record, held_out in tqdm(listed, "Checking files", unit="clip", delay=2, leave=False):
@@ -57,10 +76,10 @@ def survey(config: DataConfig, source: Path, recipe: Recipe) -> Survey:
     return Survey(items, state.hexdigest())
 
 
-def _read(config: DataConfig, path: Path, video_dir: str | None) -> Sequence[Record]:
+def _read(config: DataConfig, path: Path) -> Sequence[Record]:
     return read_dataset(
         path,
         path_column=config.path_column,
         caption_column=config.caption_column,
-        video_dir=video_dir,
+        video_dir=config.video_dir,
     )

@@ -23,6 +23,7 @@ MAX_FRAME_PIXELS = 2**27  # Four times an 8K frame.
 MAX_VIDEO_BYTES = 2**32  # Of what `read_video` returns.
 _REORDER_DEPTH = 4
 _RATE_SAMPLE = 8
+_HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 
 
 class BadClip(UserError):
@@ -53,6 +54,7 @@ class Playback:
     width: int
     fps: float  # At the start of the video.
     still: bool
+    hdr: bool
     frames: Iterator[Shown]
 
 
@@ -93,7 +95,13 @@ def resample(playback: Playback, fps: float) -> Iterator[Shown]:
 
 @contextmanager
 def play(path: Path, span: Span = None) -> Iterator[Playback]:
-    """Open a clip for one pass. Any fault in it, now or while decoding, raises BadClip."""
+    """Open a clip for one pass with PyAV. Any fault, now or while decoding, raises BadClip."""
+    with open_container(path, span) as container:
+        yield _start(path, container)
+
+
+@contextmanager
+def open_container(path: Path, span: Span = None) -> Iterator[Any]:
     import av
 
     try:
@@ -102,9 +110,9 @@ def play(path: Path, span: Span = None) -> Iterator[Playback]:
                 raise BadClip(path, "broken: the file is empty")
             file.seek(0)
             # A playlist saved under a video's name must not make FFmpeg open other addresses.
-            options = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
+            options = {"protocol_whitelist": "none"}
             with av.open(file, "r", options=options, metadata_errors="replace") as container:
-                yield _start(path, container)
+                yield container
     except av.FFmpegError as error:
         raise BadClip(path, f"broken: not a video, or damaged ({error.strerror})") from error
     except OSError as error:
@@ -126,7 +134,8 @@ def _start(path: Path, container: Any) -> Playback:
         Shown(start, end, partial(display.rgb, frame))
         for start, end, frame in _timed(chain(head, decoded), float(stream.time_base), fps)
     )
-    return Playback(display.height, display.width, fps, still, frames)
+    hdr = getattr(head[0], "color_trc", None) in _HDR_TRANSFERS
+    return Playback(display.height, display.width, fps, still, hdr, frames)
 
 
 def _video_stream(path: Path, container: Any) -> Any:

@@ -1,0 +1,128 @@
+"""Tell which columns of a manifest hold the path and the caption."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsv_train.errors import UserError
+
+# Patterns in order of preference. Two columns that match the same one are ambiguous.
+_PATHS = (
+    r"filename|(file|video|clip|media)?path",
+    r".+filename|video(file|name)?|file|clip",
+    r"image(path|file)?",
+    r"vid|videoid|clipid",
+)
+_CAPTIONS = (
+    r"text|captions?|cap|prompts?",
+    r".+(caption|prompt)|caption.+|description|txt",
+    r"label|class",
+)
+HELD_OUT = frozenset({"val", "valid", "validation", "dev", "eval", "test", "testing"})
+
+
+class NotAManifest(UserError):
+    """The file has no column of paths, so it may be some other table."""
+
+
+@dataclass(frozen=True)
+class Overrides:
+    path: str | None = None
+    caption: str | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Positions in the header."""
+
+    path: int
+    caption: int | None
+    folder: int | None  # WebVid's page_dir.
+    split: int | None
+
+
+def plain(name: str) -> str:
+    """`File Name`, `file_name` and `fileName` are one name."""
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def has_path_column(header: Sequence[str], overrides: Overrides) -> bool:
+    return bool(_matches(header, _PATHS, overrides.path))
+
+
+def has_caption_column(header: Sequence[str], overrides: Overrides) -> bool:
+    return bool(_matches(header, _CAPTIONS, overrides.caption))
+
+
+def find_columns(header: Sequence[str], overrides: Overrides, source: Path) -> Columns:
+    path = _choose(header, _PATHS, overrides.path, "path", source)
+    if path is None:
+        raise NotAManifest(_not_found(header, overrides.path, "path", source))
+    names = [plain(name) for name in header]
+    is_webvid = names[path] == "videoid"
+    patterns = (*_CAPTIONS[:1], "name", *_CAPTIONS[1:]) if is_webvid else _CAPTIONS
+    caption = _choose(header, patterns, overrides.caption, "caption", source)
+    if caption is None and (overrides.caption or sum(map(bool, names)) > 1):
+        raise UserError(_not_found(header, overrides.caption, "caption", source))
+    folder = names.index("pagedir") if is_webvid and "pagedir" in names else None
+    return Columns(path, caption, folder, names.index("split") if "split" in names else None)
+
+
+def caption_of(fields: dict[str, object], overrides: Overrides, source: Path) -> str | None:
+    """The caption among one clip's JSON fields, if there is one."""
+    column = _choose(list(fields), _CAPTIONS, overrides.caption, "caption", source)
+    return None if column is None else as_text(list(fields.values())[column], source)
+
+
+def as_text(value: object, source: Path) -> str:
+    """A list stands for its first item, as FastVideo writes captions."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return as_text(value[0], source) if value else ""
+    if isinstance(value, dict):
+        raise UserError(
+            f"{source} holds an object with the keys {', '.join(value)} where a path or a caption "
+            "belongs. Store the videos as files, and give paths and captions columns of text."
+        )
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None or value != value else str(value)
+
+
+def _matches(header: Sequence[str], patterns: Sequence[str], override: str | None) -> list[int]:
+    if override is not None:
+        if exact := [i for i, name in enumerate(header) if name == override]:
+            return exact
+        patterns = [re.escape(plain(override))]
+    for pattern in patterns:
+        if found := [i for i, name in enumerate(header) if re.fullmatch(pattern, plain(name))]:
+            return found
+    return []
+
+
+def _choose(
+    header: Sequence[str], patterns: Sequence[str], override: str | None, role: str, source: Path
+) -> int | None:
+    found = _matches(header, patterns, override)
+    if len(found) > 1:
+        names = [header[i] for i in found]
+        fix = f"Choose one with data.{role}_column." if len(set(names)) > 1 else "Rename one."
+        raise UserError(
+            f"{source} has several columns that could hold the {role}: {', '.join(names)}. {fix}"
+        )
+    return found[0] if found else None
+
+
+def _not_found(header: Sequence[str], override: str | None, role: str, source: Path) -> str:
+    listed = ", ".join(repr(name[:40]) for name in header[:20])
+    if override:
+        return f"data.{role}_column={override} is not a column of {source}, which has {listed}."
+    usual = "file_name" if role == "path" else "text"
+    return (
+        f"{source} has no column for the {role}; its columns are {listed}. "
+        f"Give it a header with `{usual}`, or name the column with data.{role}_column."
+    )
