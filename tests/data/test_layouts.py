@@ -1,0 +1,237 @@
+import io
+import json
+import tarfile
+import unicodedata
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from dsv_train.data import read_dataset, read_video
+from dsv_train.errors import UserError
+from tests.data.media import counter, numbers, write_video
+
+
+def parquet(**columns):
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer)
+    return buffer.getvalue()
+
+
+def tar(members):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def make(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        text = content if isinstance(content, bytes) else content.replace("ROOT", str(folder))
+        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def listed(folder, path="", **keys):
+    """Captions by path from the folder. A held-out clip's caption ends in a star."""
+    return {
+        record.path.relative_to(folder).as_posix(): record.caption + "*" * record.held_out
+        for record in read_dataset(folder / path, **keys)
+    }
+
+
+# For each: the files other than the clips, and the clips with their captions.
+LAYOUTS = {
+    "videofolder csv": ({"metadata.csv": "file_name,text\nx/a.mp4,cat\n"}, {"x/a.mp4": "cat"}),
+    "videofolder jsonl": (
+        {"metadata.jsonl": '{"video_file_name": "a.mp4", "text": "cat"}\n'},
+        {"a.mp4": "cat"},
+    ),
+    "videofolder parquet": (
+        {"metadata.parquet": parquet(file_name=["a.mp4", "b.mp4"], text=["cat", None])},
+        {"a.mp4": "cat", "b.mp4": ""},
+    ),
+    "videofolder splits": (
+        {
+            "train/metadata.csv": "file_name,text\na.mp4,cat\n",
+            "test/metadata.csv": "file_name,text\na.mp4,dog\n",
+        },
+        {"train/a.mp4": "cat", "test/a.mp4": "dog*"},
+    ),
+    "videofolder labels": ({}, {"train/cat/a.mp4": "cat", "validation/dog/b.MP4": "dog*"}),
+    "split column": (
+        {"clips.csv": "path,text,split\na.mp4,cat,train\nb.mp4,dog,Val\n"},
+        {"a.mp4": "cat", "b.mp4": "dog*"},
+    ),
+    "openvid": (
+        {"data/train/OpenVid-1M.csv": "video,caption,aesthetic score,frame\na.mp4,cat,5.1,90\n"},
+        {"video/a.mp4": "cat"},
+    ),
+    "webvid": (
+        {
+            "results_2M_train.csv": "videoid,contentUrl,duration,page_dir,name\n007,u,1,01_50,cat",
+            "results_2M_val.csv": "videoid,contentUrl,duration,page_dir,name\n8,u,1,01_50,dog",
+        },
+        {"videos/01_50/007.mp4": "cat", "videos/01_50/8.mp4": "dog*"},
+    ),
+    "open-sora": (
+        {"meta.csv": "path,text,num_frames\nROOT/clips/a.mp4,cat,90\n"},
+        {"clips/a.mp4": "cat"},
+    ),
+    "open-sora from another machine": (
+        {"meta.parquet": parquet(path=["/old/set/x/a.mp4", "/old/set/y/a.mp4"], text=["c", "d"])},
+        {"x/a.mp4": "c", "y/a.mp4": "d"},
+    ),
+    "paths from windows": (
+        {"metadata.csv": "file_name,text\nC:\\Users\\me\\set\\Videos\\CAFÉ.MP4,cat\n"},
+        {unicodedata.normalize("NFD", "videos/café.mp4"): "cat"},
+    ),
+    "vidgen": (
+        {"VidGen_1M.json": '[{"vid": "a-Scene.1", "caption": "c"}, {"vid": "b", "caption": "d"}]'},
+        {"VidGen_video_0/a-Scene.1.mp4": "c", "VidGen_video_1/b.mp4": "d"},
+    ),
+    "fastvideo": (
+        {"videos2caption.json": '[{"path": "a.mp4", "cap": ["cat"], "resolution": {"width": 1}}]'},
+        {"videos/a.mp4": "cat"},
+    ),
+    "fastvideo merge": (
+        {
+            "merge.txt": "data/set/mine,data/set/list.json\n",
+            "list.json": '[{"path": "a.mp4", "cap": "cat"}]',
+            "other/a.mp4": "",
+        },
+        {"mine/a.mp4": "cat"},
+    ),
+    "paired lines": (
+        {"videos.txt": "videos\\a.mp4\r\nb.mp4\r\n\r\n", "Prompt.txt": '"cat", sitting\n\ndog'},
+        {"videos/a.mp4": '"cat", sitting', "b.mp4": "dog"},
+    ),
+    "paired lines with an empty caption": (
+        {"video.txt": "a.mp4\nb.mp4\n", "captions.txt": "\ndog\n"},
+        {"a.mp4": "", "b.mp4": "dog"},
+    ),
+    "sidecars": (
+        {"a.txt": " cat\r\n", "a.jpg": "", "._a.mp4": "", "x/b.v1.TXT": "dog", "notes.csv": "n\n1"},
+        {"a.mp4": " cat", "x/b.v1.mov": "dog", "x/c.png": ""},
+    ),
+    "panda-70m": (
+        {
+            "panda.csv": "videoID,url,caption\nabc,u,\"['cat', 'dog']\"\n",
+            "00000/0_0.txt": "cat",
+            "00000/0_0.json": '{"videoID": "abc", "caption": "other"}',
+            "00000/0_1.json": '{"videoID": "abc", "caption": "dog"}',
+            "00000/0_2.json": '{"videoID": "abc", "caption": "its download failed"}',
+        },
+        {"00000/0_0.mp4": "cat", "00000/0_1.mp4": "dog"},
+    ),
+    "a manifest beside json without captions": (
+        {"a.json": '{"fps": 30}', "list.tsv": "video\tprompt\na.mp4\tcat\n"},
+        {"a.mp4": "cat"},
+    ),
+    "ucf-101": (
+        {
+            "ucfTrainTestlist/classInd.txt": "1 Archery\r\n2 YoYo\r\n",
+            "ucfTrainTestlist/trainlist01.txt": "Archery/v_g08.avi 1\r\n",
+            "ucfTrainTestlist/testlist01.txt": "YoYo/v_g01.avi\r\n",
+            "ucfTrainTestlist/trainlist02.txt": "YoYo/v_g01.avi 2\r\n",
+        },
+        {"UCF-101/Archery/v_g08.avi": "Archery", "UCF-101/YoYo/v_g01.avi": "YoYo*"},
+    ),
+    "a cache and a run inside the dataset": (
+        {"c/dsv_cache.json": "", "c/sheet.png": "", "run/metrics.jsonl": "", "run/s.mp4": ""},
+        {"a.mp4": ""},
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_are_found_without_configuration(tmp_path, layout):
+    files, clips = LAYOUTS[layout]
+    make(tmp_path, files | dict.fromkeys(clips, ""))
+    assert listed(tmp_path) == clips
+
+
+@pytest.mark.parametrize(
+    "layout, manifest, clips",
+    [
+        ("openvid", "data/train/OpenVid-1M.csv", {"video/a.mp4": "cat"}),
+        ("webvid", "results_2M_val.csv", {"videos/01_50/8.mp4": "dog"}),
+        ("ucf-101", "ucfTrainTestlist/trainlist02.txt", {"UCF-101/YoYo/v_g01.avi": "YoYo"}),
+        ("paired lines with an empty caption", "captions.txt", {"a.mp4": "", "b.mp4": "dog"}),
+        ("sidecars", "a.mp4", {"a.mp4": " cat"}),
+    ],
+)
+def test_a_manifest_can_be_named(tmp_path, layout, manifest, clips):
+    make(tmp_path, LAYOUTS[layout][0] | dict.fromkeys(LAYOUTS[layout][1], ""))
+    assert listed(tmp_path, manifest) == clips
+
+
+def test_webdataset_members_are_listed_and_can_be_read(tmp_path):
+    video = write_video(tmp_path / ".clip.mp4", counter(3)).read_bytes()
+    members = {"./a.mp4": video, "./a.txt": b"cat\n", "b.rgb.mp4": video}
+    members |= {"b.json": json.dumps({"caption": "dog"}).encode(), "._a.mp4": b""}
+    make(tmp_path, {"0.tar": tar(members), "0.parquet": parquet(url=["u"], caption=["cat"])})
+    make(tmp_path, {"val-0.tar": tar({"c.mp4": video})})
+    expected = {"0.tar/a.mp4": "cat", "0.tar/b.rgb.mp4": "dog", "val-0.tar/c.mp4": "*"}
+    assert listed(tmp_path) == expected
+    assert all(numbers(read_video(r.path).frames) == [0, 1, 2] for r in read_dataset(tmp_path))
+
+
+@pytest.mark.parametrize("length", [2048, 2100, 2600])
+def test_a_cut_tar_gives_what_it_has_and_a_warning(tmp_path, caplog, length):
+    whole = tar({"a.mp4": b"1", "a.txt": b"cat", "b.mp4": bytes(range(250))})
+    make(tmp_path, {"0.tar": whole[:length]})
+    assert listed(tmp_path)["0.tar/a.mp4"] == "cat"
+    assert "0.tar is cut short" in caplog.text
+
+
+def test_columns_and_the_video_folder_can_be_chosen(tmp_path):
+    make(tmp_path, {"lists/m.csv": "Where,text,Long Text\na.mp4,cat,a grey cat\n", "far/x": ""})
+    keys = {"path_column": "where", "caption_column": "long_text", "video_dir": tmp_path / "far"}
+    assert listed(tmp_path, "lists/m.csv", **keys) == {"far/a.mp4": "a grey cat"}
+
+
+def test_a_missing_clip_is_not_replaced_by_a_namesake(tmp_path):
+    manifest = "file_name,text\na.mp4,cat\nb.mp4,dog\n"
+    make(tmp_path, {"metadata.csv": manifest, "a.mp4": "", "videos/b.mp4": ""})
+    assert listed(tmp_path) == {"a.mp4": "cat", "b.mp4": "dog"}
+
+
+def test_a_link_that_loops_lists_each_clip_once(tmp_path):
+    make(tmp_path, {"cat/a.mp4": ""})
+    (tmp_path / "cat/again").symlink_to(tmp_path)
+    assert listed(tmp_path) == {"cat/a.mp4": "cat"}
+
+
+def test_records_index_like_a_list(tmp_path):
+    make(tmp_path, {"metadata.csv": "file_name,text\na.mp4,猫\nb.mp4,\nc.mp4,dog\n"})
+    records = read_dataset(tmp_path)
+    assert (len(records), records[0].caption, records[-1].caption) == (3, "猫", "dog")
+    assert [record.name for record in records[1:]] == ["b.mp4", "c.mp4"]
+
+
+ROW = "file_name,text\na.mp4,cat\n"
+
+
+@pytest.mark.parametrize(
+    "files, message",
+    [
+        ({}, "holds no clips"),
+        ({"a.csv": ROW, "b.csv": ROW}, r"several manifests: a\.csv, b\.csv\. Set data\.path"),
+        ({"metadata.csv": ROW, "metadata.jsonl": "{}"}, "several manifests"),
+        ({"videos.txt": "a.mp4\nb.mp4", "prompts.txt": "cat"}, r"2 lines but .* has 1"),
+        ({"videos.txt": "a.mp4"}, r"needs exactly one of prompts\.txt"),
+        ({"labels.csv": "id,words\na.mp4,cat", "a.mp4": ""}, r"data\.path_column"),
+        ({"metadata.csv": ROW, "x/a.mp4": "", "y/a.mp4": ""}, r"in both .*data\.video_dir"),
+        ({"merge.txt": "videos,gone.json"}, "video_dir,json_path"),
+        ({"metadata.parquet": "<html>"}, "not readable Parquet"),
+        ({"d.parquet": parquet(video=[{"bytes": b"1"}], text=["c"])}, "Store the videos as files"),
+    ],
+)
+def test_what_cannot_be_told_is_refused_with_the_cause(tmp_path, files, message):
+    make(tmp_path, files)
+    with pytest.raises(UserError, match=message):
+        read_dataset(tmp_path)
