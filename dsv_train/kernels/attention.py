@@ -98,7 +98,8 @@ def _forward(
     """Returns the output and each row's log-sum-exp, which only the backward pass reads."""
     out, lse = _empty_outputs(q)
     if q.numel():
-        _backend(q).forward(q, k, v, Selection(tiles, counts, group_size, tile_size), out, lse)
+        with torch.cuda.device_of(q):
+            _backend(q).forward(q, k, v, Selection(tiles, counts, group_size, tile_size), out, lse)
     return out, lse
 
 
@@ -119,7 +120,8 @@ def _backward(
     if not q.numel():
         return dq, dk.zero_(), dv.zero_()
     selection = Selection(tiles, counts, group_size, tile_size)
-    _backend(q).backward(grad_out, q, k, v, out, lse, selection, (dq, dk, dv))
+    with torch.cuda.device_of(q):
+        _backend(q).backward(grad_out, q, k, v, out, lse, selection, (dq, dk, dv))
     return dq, dk, dv
 
 

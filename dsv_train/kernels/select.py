@@ -107,7 +107,8 @@ def _select(
         row_counts.copy_(counts.clamp(1, max_count)[:, None])
         selection = Selection(tiles, row_counts, group_size, tile_size)
         backend = load_backend(keys.device, cpu="select_torch", cuda="select_triton")
-        backend.select(probes, keys, selection, first_group, keep_own)
+        with torch.cuda.device_of(keys):
+            backend.select(probes, keys, selection, first_group, keep_own)
     return tiles, row_counts
 
 

@@ -32,6 +32,10 @@ class Selection:
         slots = torch.arange(self.tiles.shape[-1], device=self.tiles.device)
         return slots < self.counts[..., None]
 
+    def longest_first(self) -> Tensor:
+        """int64 [B * H * G]: the flattened rows by falling count, so that no long one ends last."""
+        return self.counts.flatten().argsort(descending=True, stable=True)
+
     def mask(self, num_tiles: int) -> Tensor:
         """Bool [B, H, G, num_tiles]: true where the group keeps the tile."""
         # Unused entries all land in one spare column.
