@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from dsv_train.kernels.selection import count_runs
-from dsv_train.sparsity.budgets import head_densities, kept_mass, tile_counts
+from dsv_train.sparsity.budgets import Budget, budget
 from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.sparsity.schedule import BlockState, DensityLimit, Hindrance, absorb, hindrance
 
@@ -41,7 +41,7 @@ class Stages:
             return
         news: dict[str, list[int]] = {}
         for block, state in enumerate(self.states):
-            density = float(self._shares(block, self.longest).mean())
+            density = self._budget(block, self.longest).density
             why = hindrance(self.config, step, state, density, self.limits[self.longest])
             before, self._hindrances[block] = self._hindrances[block], why
             self.states[block] = replace(state, sparse=why is None)
@@ -65,27 +65,25 @@ class Stages:
 
     def counts(self, block: int, tokens: int) -> np.ndarray | None:
         """The tiles that each head keeps in a clip of this length; None if it runs dense."""
-        if not self.states[block].sparse:
-            return None
-        if self._shares(block, tokens).mean() > self.limits[tokens].density:
-            return None
-        return tile_counts(self.config, self._densities[block], tokens)
+        kept = self._budget(block, tokens)
+        pays = self.states[block].sparse and kept.density <= self.limits[tokens].density
+        return kept.counts if pays else None
 
     def metrics(self, lengths: list[int]) -> dict[str, float]:
         """For a step whose passes had clips of these lengths."""
         row: dict[str, float] = {}
         sparsities = []
         for block, state in enumerate(self.states):
-            sparsities.append(float(np.mean([self._sparsity(block, n) for n in lengths])))
+            sparsities.append(fmean(self._sparsity(block, tokens) for tokens in lengths))
             row[f"block_{block}/sparse"] = int(state.sparse)
             row[f"block_{block}/sparsity"] = sparsities[-1]
             if state.predictor_loss is not None:
                 row[f"block_{block}/predictor_loss"] = state.predictor_loss
-                row[f"block_{block}/kept_mass"] = self._kept_mass(block)
+                row[f"block_{block}/kept_mass"] = self._budget(block, self.longest).mass
         return {
-            "sparsity": float(np.mean(sparsities)),
+            "sparsity": fmean(sparsities),
             "sparse_blocks": sum(state.sparse for state in self.states),
-            "predictor_loss": float(np.mean([state.predictor_loss or 0 for state in self.states])),
+            "predictor_loss": fmean(state.predictor_loss or 0 for state in self.states),
             **row,
         }
 
@@ -106,26 +104,24 @@ class Stages:
 
     def _set_states(self, states: list[BlockState]) -> None:
         self.states = states
-        self._densities = [head_densities(self.config, state.profiles) for state in states]
+        self._budgets: dict[tuple[int, int], Budget] = {}
 
-    def _shares(self, block: int, tokens: int) -> np.ndarray:
-        """Each head's density once it is rounded up to whole tiles."""
-        counts = tile_counts(self.config, self._densities[block], tokens)
-        return counts / count_runs(tokens, self.config.tile_size)
+    def _budget(self, block: int, tokens: int) -> Budget:
+        """Kept until the next observation: the GPU is idle while the host works these out."""
+        if (block, tokens) not in self._budgets:
+            self._budgets[block, tokens] = budget(self.config, self.states[block].profiles, tokens)
+        return self._budgets[block, tokens]
 
     def _sparsity(self, block: int, tokens: int) -> float:
         runs_dense = self.counts(block, tokens) is None
-        return 0.0 if runs_dense else 1 - float(self._shares(block, tokens).mean())
-
-    def _kept_mass(self, block: int) -> float:
-        return kept_mass(self.states[block].profiles, self._shares(block, self.longest))
+        return 0.0 if runs_dense else 1 - self._budget(block, tokens).density
 
     def _describe_sparse(self, block: int) -> str:
-        text = f"turns sparse, keeping {self._shares(block, self.longest).mean():.0%} of the keys"
-        loss = self.states[block].predictor_loss
+        kept, loss = self._budget(block, self.longest), self.states[block].predictor_loss
+        text = f"turns sparse, keeping {kept.density:.0%} of the keys"
         if loss is None:
             return text
-        return f"{text} and {self._kept_mass(block):.0%} of the mass (predictor loss {loss:.3g})"
+        return f"{text} and {kept.mass:.0%} of the mass (predictor loss {loss:.3g})"
 
 
 def _name_blocks(blocks: list[int]) -> str:

@@ -4,6 +4,7 @@ model:
   positions: learned
 attention:
   warmup_steps: 500
+  observe_every: 32
 trainer:
   steps: 100000
   global_batch: 8

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -54,6 +55,17 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
     tree["run"]["dir"] = _expand_home(tree["run"]["dir"])
     tree["data"]["cache"] = tree["data"]["cache"] or str(Path(tree["run"]["dir"]) / "cache")
     return _build(Config, tree)
+
+
+def read_config(path: Path) -> Config:
+    """The config that a run saved. Keys added by later releases take their defaults."""
+    try:
+        return _build(Config, yaml.safe_load(path.read_text(encoding="utf-8")))
+    except (OSError, yaml.YAMLError, KeyError, AttributeError) as error:
+        raise UserError(
+            f"{path} is not a config that this release can read ({error!r}). "
+            "Name the folder of a run, or upgrade dsv_train."
+        ) from None
 
 
 def config_groups() -> dict[str, list[str]]:
@@ -112,7 +124,8 @@ def _with_value(typed: Any, key: str, value: str, hint: Any) -> Any:
         return OmegaConf.merge(typed, change)
     except (HydraException, OmegaConfBaseException, TypeError):
         if typing.get_origin(hint) in (list, tuple):
-            wanted = "a list in square brackets, without spaces"
+            example = ",".join(map(str, OmegaConf.select(typed, key))) or "a,b"
+            wanted = f"a list in square brackets, as in {key}=[{example}]"
         else:
             options = typing.get_args(hint) or (hint,)
             wanted = " or ".join(_TYPE_WORDS.get(option, "null") for option in options)

@@ -4,6 +4,8 @@ A profile is the attention mass that a head keeps at each of `PROFILE_DENSITIES`
 shares of the keys, so a profile carries over from one clip shape to another.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dsv_train.kernels.selection import count_runs
@@ -11,6 +13,20 @@ from dsv_train.sparsity.config import AttentionConfig
 
 # Closer together at the low end, where the mass changes fastest. Part of the checkpoint format.
 PROFILE_DENSITIES = np.linspace(0, 1, 65) ** 2
+
+
+class Budget(NamedTuple):
+    """What a block keeps of a clip of some length."""
+
+    counts: np.ndarray  # [H]: tiles.
+    density: float  # The share of the tiles, as a mean over the heads.
+    mass: float  # Likewise, of the attention.
+
+
+def budget(config: AttentionConfig, profiles: np.ndarray, tokens: int) -> Budget:
+    counts = tile_counts(config, head_densities(config, profiles), tokens)
+    shares = counts / count_runs(tokens, config.tile_size)
+    return Budget(counts, float(shares.mean()), kept_mass(profiles, shares))
 
 
 def head_densities(config: AttentionConfig, profiles: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ class AttentionConfig:
     keep_own: bool = True
     rank: int = 16
     predictor_lr: float = 3e-3
-    observe_every: int = 8
+    observe_every: int = 16
 
     def __post_init__(self) -> None:
         check_choice("attention.kind", self.kind, ("dsv", "dense", "window"))

@@ -1,0 +1,65 @@
+"""The controller's attention against masked attention, with masks worked out the slow way."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.small_runs import DATA, SPARSE_FROM_STEP_2, small_trainer, take_steps
+
+GRID, TOKENS = DATA.shapes[0], 450
+
+
+def sparse_block(*overrides):
+    trainer = small_trainer(*SPARSE_FROM_STEP_2, "attention.density=0.5", *overrides)
+    take_steps(trainer, 2)
+    layout = trainer.attention.prepare(GRID)
+    qkv = 2 * torch.randn(3, 1, 3, TOKENS, 32, generator=torch.Generator().manual_seed(0))
+    return trainer.attention, layout, qkv
+
+
+def test_dsv_keeps_own_tiles_and_those_with_the_most_predicted_mass():
+    controller, _, (q, k, v) = sparse_block()
+    query_weight, key_weight = controller.observer.predictors.projections()[1]
+    mask = torch.zeros(3, TOKENS, TOKENS, dtype=torch.bool)
+    for head in range(3):
+        for start in range(0, TOKENS, 128):
+            rows = torch.arange(start, start + 128).clamp(max=TOKENS - 1)
+            probes = (q[0, head, rows] @ query_weight[head]).view(8, 16, 16).mean(1)
+            mass = (probes @ (k[0, head] @ key_weight[head]).T).softmax(1).mean(0)
+            scores = torch.stack([tile.sum() for tile in mass.split(64)])
+            scores[start // 64 : start // 64 + 2] = 2
+            for tile in scores.topk(4).indices:
+                mask[head, start : start + 128, 64 * tile : 64 * tile + 64] = True
+    expected = F.scaled_dot_product_attention(q, k, v, mask)
+    torch.testing.assert_close(controller.modules[1](q, k, v), expected)
+
+
+def test_the_papers_recipe_keeps_the_best_single_keys_of_the_centre_query():
+    controller, layout, (q, k, v) = sparse_block("attention=dsv_paper")
+    query_weight, key_weight = controller.observer.predictors.projections()[0]
+    scores = (q[0] @ query_weight) @ (k[0] @ key_weight).mT
+    mask = torch.zeros(3, 448, TOKENS, dtype=torch.bool)
+    for start in range(0, 448, 32):
+        positions = layout.positions[start : start + 32].double()
+        centre = start + (positions - positions.mean(0)).square().sum(1).argmin()
+        best = scores[:, centre].topk(225).indices
+        mask[:, start : start + 32].scatter_(2, best[:, None].expand(-1, 32, -1), True)
+    expected = F.scaled_dot_product_attention(q[:, :, :448], k, v, mask)
+    torch.testing.assert_close(controller.modules[0](q, k, v)[:, :, :448], expected)
+
+
+def test_a_window_sees_near_tokens_and_not_far_ones():
+    controller, layout, (q, k, v) = sparse_block("attention=window")
+    controller.modules[0](q, k, v.requires_grad_())[:, :, :128].sum().backward()
+    seen = v.grad[0, 0].any(1)
+    distance = (layout.positions - layout.positions[:128].float().mean(0)).norm(dim=1)
+    assert seen[:128].all()
+    assert seen.sum() == 256
+    assert distance[128:][seen[128:]].mean() < distance[~seen].mean()
+
+
+@pytest.mark.parametrize("attention", ["dsv", "dsv_paper", "window"])
+def test_keeping_every_key_is_dense_attention(attention):
+    controller, _, qkv = sparse_block(f"attention={attention}", "attention.density=1")
+    assert controller.modules[0].selector is not None
+    torch.testing.assert_close(controller.modules[0](*qkv), F.scaled_dot_product_attention(*qkv))

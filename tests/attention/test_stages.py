@@ -1,0 +1,96 @@
+import json
+import logging
+import math
+
+import numpy as np
+import pytest
+
+from dsv_train.attention.stages import Stages
+from dsv_train.sparsity.budgets import PROFILE_DENSITIES
+from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.schedule import DensityLimit
+
+TOKENS = 64_000
+
+
+def profiles(*needs):
+    """One head a block, which keeps 90% of its mass at the given density."""
+    return np.array([[PROFILE_DENSITIES ** math.log(0.9, need)] for need in needs])
+
+
+def stages_of(blocks=1, limit=0.6, **config):
+    config = AttentionConfig(**{"warmup_steps": 0, "max_density": 1} | config)
+    return Stages(config, blocks, 1, {TOKENS: DensityLimit(limit, "the cause")})
+
+
+def settle(stages, loss, need):
+    for _ in range(40):
+        stages.absorb([loss], profiles(need), TOKENS)
+        stages.advance(100)
+    return stages.states[0].sparse
+
+
+def test_a_block_turns_sparse_right_after_the_warm_up_and_not_unobserved():
+    stages = stages_of(warmup_steps=3)
+    stages.advance(4)
+    assert not stages.states[0].sparse
+    stages.absorb([0.1], profiles(0.2), TOKENS)
+    for step, sparse in (3, False), (4, True):
+        stages.advance(step)
+        assert stages.states[0].sparse == sparse
+
+
+def test_hysteresis_on_the_predictor_loss():
+    stages = stages_of(threshold=0.2)
+    seen = [settle(stages, loss, 0.2) for loss in (0.25, 0.19, 0.25, 0.31, 0.25, 0.19)]
+    assert seen == [False, True, True, False, False, True]
+
+
+def test_hysteresis_on_the_density():
+    stages = stages_of(limit=0.6)
+    seen = [settle(stages, 0.1, need) for need in (0.59, 0.55, 0.59, 0.62, 0.59)]
+    assert seen == [False, True, True, False, False]
+
+
+def test_one_bad_observation_does_not_send_a_block_back():
+    stages = stages_of(threshold=0.2)
+    assert settle(stages, 0.1, 0.2)
+    stages.absorb([0.6], profiles(0.2), TOKENS)
+    stages.advance(100)
+    assert stages.states[0].sparse
+
+
+def test_the_log_says_which_block_turns_sparse_and_why_the_others_do_not(caplog):
+    stages = stages_of(blocks=3, warmup_steps=1)
+    stages.absorb([0.1, 0.5, 0.1], profiles(0.2, 0.2, 0.8), TOKENS)
+    with caplog.at_level(logging.INFO, "dsv_train"):
+        for step in range(1, 5):
+            stages.advance(step)
+    warm_up, sparse, loss, density = caplog.messages
+    assert "Step 1, blocks 0-2" in warm_up
+    assert "attention.warmup_steps=1" in warm_up
+    assert "Step 2, block 0: turns sparse, keeping 20% of the keys and 90% of the mass" in sparse
+    assert "block 1: dense: its predictor loss is 0.5, not under 0.2" in loss
+    assert "block 2: dense: it needs 80% of the keys" in density
+    assert "the cause" in density
+
+    row = stages.metrics([TOKENS])
+    assert (row["sparse_blocks"], row["block_0/sparse"], row["block_2/sparsity"]) == (1, 1, 0)
+    assert row["sparsity"] == pytest.approx(0.8 / 3, abs=1e-3)
+    assert row["predictor_loss"] == pytest.approx(0.7 / 3)
+
+
+def test_budgets_carry_to_other_lengths_which_may_be_faster_dense():
+    limits = {n: DensityLimit(limit, "") for n, limit in [(64_000, 0.6), (6400, 0.5), (640, 0)]}
+    stages = Stages(AttentionConfig(warmup_steps=0), 1, 1, limits)
+    settle(stages, 0.1, 0.292)
+    stages.absorb([0.1], profiles(0.9), 640)
+    assert stages.counts(0, 6400).tolist() == [30]
+    assert stages.counts(0, 640) is None
+
+
+def test_state_survives_json():
+    stages, restored = stages_of(), stages_of()
+    settle(stages, 0.1, 0.2)
+    restored.load_json(json.loads(json.dumps(stages.to_json())))
+    assert restored.metrics([TOKENS]) == stages.metrics([TOKENS])

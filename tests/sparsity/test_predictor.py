@@ -1,0 +1,52 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dsv_train.sparsity.predictor import Predictors, ScoreStatistics, predictor_loss
+
+
+def statistics_of(q, k):
+    return ScoreStatistics(q, k.mT @ k / k.shape[-2], k.mean(-2, keepdim=True))
+
+
+def test_the_loss_equals_that_of_the_score_matrices():
+    torch.manual_seed(0)
+    q, k = torch.randn(2, 3, 50, 32, dtype=torch.float64) + 0.3
+    weights = torch.randn(2, 3, 32, 16, dtype=torch.float64) / 6
+    true, guess = q @ k.mT, (q @ weights[0]) @ (k @ weights[1]).mT
+    cosine = F.cosine_similarity(true, guess, dim=-1)
+    error = ((true - guess).norm(dim=-1) / true.norm(dim=-1)) ** 2
+    expected = (0.95 * (1 - cosine) + 0.05 * error).mean(-1)
+    torch.testing.assert_close(predictor_loss(weights, statistics_of(q, k)), expected)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """Scores of rank 8 and a little noise, with a mean key that dwarfs the rest."""
+    torch.manual_seed(0)
+    basis = torch.randn(1, 2, 8, 64) / 4
+    q, k = torch.randn(2, 1, 2, 300, 8) @ basis + 0.05 * torch.randn(2, 1, 2, 300, 64)
+    k += torch.randn(64)
+    predictors = Predictors((1, 2, 64, 16), lr=3e-3, seed=0, device=torch.device("cpu"))
+    losses = [predictors.fit(statistics_of(q, k)).item() for _ in range(100)]
+    query_weight, key_weight = predictors.projections().unbind(1)
+    return losses, q @ k.mT / 8, (q @ query_weight) @ (k @ key_weight).mT
+
+
+def test_training_learns_low_rank_scores(trained):
+    losses, true, guess = trained
+    assert losses[0] > 0.3
+    assert losses[-1] < 0.01
+    assert (true.softmax(-1) - guess.softmax(-1)).abs().sum(-1).mean() < 0.2
+
+
+def test_predicted_logits_have_the_true_spread_in_each_head(trained):
+    _, true, guess = trained
+    torch.testing.assert_close(guess.var(-1).mean(-1), true.var(-1).mean(-1), rtol=1e-3, atol=0)
+
+
+def test_scores_that_are_all_zero_leave_the_predictor_finite():
+    predictors = Predictors((1, 1, 32, 16), lr=3e-3, seed=0, device=torch.device("cpu"))
+    loss = predictors.fit(statistics_of(*torch.zeros(2, 1, 1, 5, 32)))
+    assert loss.isfinite().all()
+    assert predictors.projections().isfinite().all()

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import torch
+
+from dsv_train.kernels.select import select_tiles
+from dsv_train.parallel.ranks import RankGroup
+from dsv_train.sparsity.budgets import PROFILE_DENSITIES
+from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.groups import split_runs
+from dsv_train.sparsity.profiler import draw_sample, observe
+
+
+@pytest.mark.parametrize("tile_size, keep_own", [(64, True), (1, False)])
+def test_the_profile_is_the_mass_that_the_real_selection_keeps(tile_size, keep_own, device):
+    """With 16 groups of 16 the sample is every query, so the full attention is the reference."""
+    config = AttentionConfig(group_size=16, tile_size=tile_size, keep_own=keep_own, probes=4)
+    torch.manual_seed(0)
+    q, k = 2 * torch.randn(2, 2, 256, 32, device=device)
+    projection = torch.randn(2, 2, 32, 16, device=device) / 12
+    sample = draw_sample(config, 256, 0, None, torch.Generator().manual_seed(0), device)
+    seen = observe(q, k, projection, sample, config, RankGroup())
+
+    attention = (q @ k.mT / 32**0.5).softmax(-1)
+    probes = (q @ projection[0]).view(1, 2, 16, 4, 4, 16).mean(4)
+    for density in (1 / 4, 1) if tile_size > 1 else (1 / 16, 1 / 4, 9 / 16):
+        count = int(density * 256 / tile_size)
+        selection = select_tiles(
+            probes,
+            (k @ projection[1])[None],
+            torch.full((2,), count, dtype=torch.int32, device=device),
+            max_count=count,
+            group_size=16,
+            tile_size=tile_size,
+            keep_own=keep_own,
+        )
+        kept = (attention * selection.token_mask(256, 256)[0]).sum(-1).mean(-1)
+        torch.testing.assert_close(
+            seen.kept_mass[:, PROFILE_DENSITIES.tolist().index(density)], kept
+        )
+    torch.testing.assert_close(seen.statistics.key_gram, k.mT @ k / 256)
+    torch.testing.assert_close(seen.statistics.key_mean, k.mean(1, keepdim=True))
+
+
+@pytest.mark.parametrize("tokens", [64, 128, 79 * 64])
+def test_a_local_head_needs_its_own_tiles_and_a_uniform_head_needs_all(tokens):
+    config = AttentionConfig()
+    torch.manual_seed(0)
+    directions = torch.nn.functional.normalize(torch.randn(tokens, 32), dim=1)
+    local = 20 * split_runs(directions, 64)[:, 0].repeat_interleave(64, 0)[:tokens]
+    q = torch.stack([local, torch.zeros_like(local)])
+    sample = draw_sample(config, tokens, 0, None, torch.Generator(), torch.device("cpu"))
+    kept = observe(q, q, torch.zeros(2, 2, 32, 16), sample, config, RankGroup()).kept_mass.numpy()
+    own_share = min(1, 128 / tokens)
+    assert kept[0, 1.1 * own_share <= np.append(PROFILE_DENSITIES[:-1], 2)].min() > 0.999
+    np.testing.assert_allclose(kept[1], PROFILE_DENSITIES, atol=1e-5)

@@ -1,0 +1,60 @@
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.small_runs import SPARSE_FROM_STEP_2, RandomData, small_trainer, take_steps
+
+DATA = RandomData(((8, 10, 13),))
+# A budget that follows a young profile changes from step to step.
+MOVING_BUDGETS = [
+    *SPARSE_FROM_STEP_2,
+    "attention.observe_every=1",
+    "attention.mass=0.6",
+    "attention.max_density=1",
+    "optimizer.lr=0.02",
+    "trainer.global_batch=1",
+]
+
+
+def compile_with(backend, monkeypatch):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(backend)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    return counter
+
+
+def test_one_graph_for_each_stage_serves_all_blocks_and_budgets(monkeypatch):
+    counter = compile_with("aot_eager", monkeypatch)
+    trainer = small_trainer(*MOVING_BUDGETS, "trainer.compile=true", data=DATA)
+    rows, widths = [], set()
+    for _ in range(6):
+        rows += take_steps(trainer, 1, DATA)
+        widths |= {int(m.selector.max_count) for m in trainer.attention.modules if m.selector}
+    assert len(widths) > 1
+    assert counter.frame_count == 2
+    expected = take_steps(small_trainer(*MOVING_BUDGETS, data=DATA), 6, DATA)
+    assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
+
+
+@pytest.mark.parametrize(
+    "attention",
+    ["dsv", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dsv_paper", "window"))],
+)
+def test_compiled_blocks_take_clips_of_several_shapes(attention, monkeypatch):
+    compile_with("aot_eager", monkeypatch)
+    data = RandomData(((5, 9, 10), (4, 8, 8), (1, 7, 9)))
+    overrides = [f"attention={attention}", *SPARSE_FROM_STEP_2, "attention.density=0.5"]
+    rows = take_steps(small_trainer(*overrides, "trainer.compile=true", data=data), 4, data)
+    expected = take_steps(small_trainer(*overrides, data=data), 4, data)
+    assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
+
+
+def test_inductor_keeps_the_observations_and_the_results(device, monkeypatch):
+    counter = compile_with("inductor", monkeypatch)
+    overrides = [*SPARSE_FROM_STEP_2, "attention.density=0.5", "trainer.recompute=keep_attention"]
+    rows = take_steps(small_trainer(*overrides, "trainer.compile=true", device=device), 3)
+    expected = take_steps(small_trainer(*overrides, device=device), 3)
+    assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
+    assert counter.frame_count == 2
