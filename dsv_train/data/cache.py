@@ -125,6 +125,8 @@ def check_version(folder: Path) -> None:
 
 def create(folder: Path) -> None:
     """Mark a new or empty folder as a cache, and refuse one that holds anything else."""
+    if folder.is_file():
+        raise UserError(f"data.cache={folder} is a file. Set it to a new or empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     names = sorted(p.name for p in folder.iterdir() if p.name[0] != "." and p.name != "lost+found")
     if CACHE_MARKER in names:

@@ -14,6 +14,7 @@ from dsv_train.errors import UserError
 
 MAX_VALUE_CHARACTERS = 2**28
 _CHUNK = 2**20
+_BETWEEN_OBJECTS = re.compile(r"\}[\s,]*\{")
 _GAP = re.compile(r"[\s,\ufeff]*")
 
 # Numbers stay as they were typed, so that a caption of 1.10 does not become 1.1.
@@ -58,7 +59,7 @@ def _values(path: Path) -> Iterator[Any]:
     """The items of a top-level array, or else the top-level values."""
     with open_text(path, by_line=False) as file:
         text, at, lines_before = "", 0, 0
-        started = in_array = False
+        started = in_array = fresh = False
         while True:
             at = _GAP.match(text, at).end()  # type: ignore[union-attr]
             fault = None
@@ -75,6 +76,10 @@ def _values(path: Path) -> Iterator[Any]:
                 else:
                     started = True
                     yield value
+                    if fresh:
+                        values, at = _all_at_once(text, at)
+                        fresh = False
+                        yield from values
                     continue
 
             # A value that the end of the chunk cuts off fails near that end, or in a string.
@@ -87,7 +92,7 @@ def _values(path: Path) -> Iterator[Any]:
             more = file.read(max(_CHUNK, len(text) - at)) if cut_off else ""
             if more:
                 lines_before += text.count("\n", 0, at)
-                text, at = text[at:] + more, 0
+                text, at, fresh = text[at:] + more, 0, True
             elif fault:
                 line = lines_before + fault.lineno
                 raise UserError(f"{path}, line {line}: not valid JSON ({fault.msg}). Mend it.")
@@ -95,3 +100,17 @@ def _values(path: Path) -> Iterator[Any]:
                 raise UserError(f"{path} ends before its closing ]. Download or save it again.")
             else:
                 return
+
+
+def _all_at_once(text: str, at: int) -> tuple[list[Any], int]:
+    """Parse the whole objects from `at` on in one call, which is much faster.
+
+    If the last seam turns out to lie inside a value, nothing is consumed.
+    """
+    seams = list(_BETWEEN_OBJECTS.finditer(text, max(at, len(text) - _CHUNK // 16)))
+    end = seams[-1].start() + 1 if seams else at
+    items = text[at:end].lstrip().removeprefix(",").replace("}\n{", "},{")
+    try:
+        return DECODER.decode(f"[{items}]"), end
+    except (json.JSONDecodeError, RecursionError):
+        return [], at

@@ -16,7 +16,7 @@ from dsv_train.data.shards import atomic
 logger = logging.getLogger(__name__)
 
 SKIPPED, UNUSED, CONTACT_SHEET = "skipped.csv", "unused.txt", "contact_sheet.png"
-_SHEET_CLIPS, _SHEET_FRAMES, _SHEET_HEIGHT = 8, 6, 128
+_SHEET_CLIPS, _SHEET_FRAMES, _SHEET_HEIGHT, _GUTTER = 8, 6, 128, 3
 _REMARKS = {
     "trimmed": "trimmed: the video is longer, and its start is used",
     "enlarged": "scaled up from a smaller picture",
@@ -79,10 +79,13 @@ def write_contact_sheet(cache: LatentCache, device: torch.device) -> Path:
         for clip in np.flatnonzero(cache.buckets == bucket)[:per_bucket]:
             frames = codec.decode(cache.latent(clip)[None])[0].cpu().numpy()
             shown = np.linspace(0, len(frames) - 1, min(_SHEET_FRAMES, len(frames))).round()
-            strip = Image.fromarray(np.concatenate(frames[shown.astype(int)], axis=1))
-            width = max(1, strip.width * _SHEET_HEIGHT // strip.height)
+            width = max(1, frames.shape[2] * _SHEET_HEIGHT // frames.shape[1])
+            strip = Image.new("RGB", (len(shown) * (width + _GUTTER), _SHEET_HEIGHT), "white")
+            for column, frame in enumerate(frames[shown.astype(int)]):
+                picture = Image.fromarray(frame).resize((width, _SHEET_HEIGHT))
+                strip.paste(picture, (column * (width + _GUTTER), 0))
             label = " ".join(f"{cache.name(clip)}: {cache.caption(clip)}"[:300].split())
-            strips.append((strip.resize((width, _SHEET_HEIGHT)), label))
+            strips.append((strip, label))
 
     line = 22
     width = max(640, *(strip.width for strip, _ in strips))

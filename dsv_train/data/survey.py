@@ -33,7 +33,7 @@ class Survey:
 
 
 def list_clips(config: DataConfig, source: Path) -> Listed:
-    records = _read(config, source) if config.path else read_dataset(source)
+    records = list(_read(config, source) if config.path else read_dataset(source))
     # A dataset that is all test clips was asked for by name, so it is for training.
     all_held_out = all(record.held_out for record in records)
     listed = [(record, record.held_out and not all_held_out) for record in records]

@@ -5,7 +5,8 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,8 @@ def _delimited(path: Path, overrides: Overrides) -> Iterator[TableRow]:
         if dialect["delimiter"] == "\t":
             # Spreadsheets quote cells in TSV and scripts do not, which shows as broken quoting.
             try:
-                deque(csv.reader(chain(lines[start:], file), strict=True, **dialect), maxlen=0)
+                quoted = dropwhile(lambda line: '"' not in line, chain(lines[start:], file))
+                deque(csv.reader(quoted, strict=True, **dialect), maxlen=0)
             except csv.Error:
                 dialect["quoting"] = csv.QUOTE_NONE
         file.seek(0)
@@ -143,13 +145,18 @@ def _json(path: Path, overrides: Overrides) -> Iterator[TableRow]:
     header = list({plain(key): key for row in head for key in row}.values())
     keys, columns = _narrow(header, find_columns(header, overrides, path))
 
-    def cells(row: dict[str, Any]) -> list[str]:
+    take = itemgetter(*keys, keys[0])  # Gives a tuple for a single key too.
+
+    def cells(row: dict[str, Any]) -> Sequence[str]:
         try:
-            values = [row[key] for key in keys]
+            values = take(row)
         except KeyError:
             respelled = {plain(key): value for key, value in row.items()}
-            values = [respelled.get(plain(key)) for key in keys]
-        return [value if type(value) is str else as_text(value, path) for value in values]
+            values = tuple(respelled.get(plain(key)) for key in keys)
+        for value in values:
+            if type(value) is not str:
+                return [as_text(value, path) for value in values]
+        return values
 
     yield from _pick(path, map(cells, chain(head, objects)), columns)
 

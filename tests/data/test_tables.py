@@ -83,11 +83,16 @@ def test_captions_stay_as_written(tmp_path, name, content, caption):
     assert read(tmp_path, name, content) == [("a.mp4", caption)]
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 50])
+@pytest.mark.parametrize("chunk", [1, 7, 50, 2000, 2111])
 def test_json_does_not_depend_on_where_chunks_end(tmp_path, monkeypatch, chunk):
     monkeypatch.setattr(json_rows, "_CHUNK", chunk)
-    objects = [row | {"score": -1.5e-3, "ok": False, "more": [None]} for row in OBJECTS]
-    assert read(tmp_path, "a.json", json.dumps(objects, indent=1)) == ROWS
+    for more in None, "},{", [{}, {}]:
+        objects = [row | {"score": -1.5e-3, "ok": False, "more": more} for row in OBJECTS] * 30
+        assert read(tmp_path, "a.json", json.dumps(objects, indent=1)) == ROWS * 30
+        lines = "\n".join(map(json.dumps, objects))
+        assert read(tmp_path, "a.jsonl", lines) == ROWS * 30
+        with pytest.raises(UserError, match="line 211: not valid JSON"):
+            read(tmp_path, "a.jsonl", lines + "\n{oops}\n" + lines)
 
 
 def test_a_row_without_a_path_is_reported(tmp_path, caplog):
