@@ -8,7 +8,7 @@ from dsv_train.errors import UserError, check_choice, check_range
 @dataclass(frozen=True)
 class BenchConfig:
     dir: str = "runs/bench"
-    parts: list[str] = field(default_factory=lambda: ["kernels", "step"])
+    parts: list[str] = field(default_factory=lambda: ["attention", "step"])
     tokens: list[int] = field(default_factory=list)  # Empty: one length that suits the device.
     densities: list[float] = field(default_factory=lambda: [0.1])
     blocks: int | None = 2  # That stand for the whole model in a step; null times them all.
@@ -19,7 +19,7 @@ class BenchConfig:
             if not getattr(self, key):
                 raise UserError(f"bench.{key} is empty. List at least one, or leave the key out.")
         for part in self.parts:
-            check_choice("bench.parts", part, ("kernels", "step", "auto"))
+            check_choice("bench.parts", part, ("attention", "step", "auto"))
         for tokens in self.tokens:
             check_range("bench.tokens", tokens, least=256)
         for density in self.densities:

@@ -1,0 +1,1 @@
+"""What `dsv bench` measures, and its report."""

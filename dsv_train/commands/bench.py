@@ -1,0 +1,84 @@
+"""`dsv bench`: will sparsity pay for this model and clip size, on this machine?"""
+
+import logging
+import os
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from dsv_train.benchmark.attention import time_attention, time_selection_of_run
+from dsv_train.benchmark.results import TITLES, Result, table, write_report
+from dsv_train.benchmark.steps import time_steps
+from dsv_train.benchmark.trained import selections_of_run
+from dsv_train.configs.schema import Config
+from dsv_train.errors import UserError
+from dsv_train.training.trainer import compute_dtype
+
+logger = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("dsv bench times one device. Run it without torchrun, or on one rank.")
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    folder = Path(config.bench.dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"bench.dir={folder} cannot be made: {error.strerror}. Name another."
+        ) from None
+
+    setup, results = _setup(config, device), []
+    try:
+        for case, measure in _cases(config, device):
+            logger.info("%s.", case)
+            try:
+                results += list(measure)
+            except torch.OutOfMemoryError:
+                setup[f"out of memory: {case}"] = "lower bench.blocks, or set trainer.recompute=all"
+    finally:
+        # What was measured is worth keeping, even after Ctrl-C.
+        if results:
+            write_report(folder, setup, results)
+    if not results:
+        raise UserError("Every case ran out of memory. Lower bench.tokens or bench.blocks.")
+    print(table(setup, results))
+    logger.info("The table, its JSON and a plot are in %s.", folder)
+
+
+def _cases(config: Config, device: torch.device) -> Iterator[tuple[str, Iterator[Result]]]:
+    bench = config.bench
+    if bench.run is not None:
+        trained = selections_of_run(Path(bench.run), device)
+        yield TITLES["trained"], time_selection_of_run(*trained)
+    for part in dict.fromkeys(bench.parts):
+        for tokens in bench.tokens or [32_768 if device.type == "cuda" else 4096]:
+            # Or the blocks would be compiled for any length, which a run on one length is not.
+            torch.compiler.reset()
+            case = f"{TITLES[part]}, {tokens:,} tokens"
+            if part != "attention":
+                yield case, time_steps(config, part, tokens, device)
+                continue
+            for density in bench.densities:
+                yield (
+                    f"{case}, {density:.0%} of keys",
+                    time_attention(config, tokens, density, device),
+                )
+
+
+def _setup(config: Config, device: torch.device) -> dict[str, str]:
+    model, attention, trainer = config.model, config.attention, config.trainer
+    dtype = str(compute_dtype(trainer.precision, device)).removeprefix("torch.")
+    on_gpu = device.type == "cuda"
+    return {
+        "device": torch.cuda.get_device_name(device) if on_gpu else "CPU",
+        "software": f"torch {torch.__version__}"
+        + (f", Triton {version('triton')}" if on_gpu else ""),
+        "model": f"{model.heads} heads of {model.head_size}, {dtype}",
+        "selection": f"groups of {attention.group_size}, tiles of {attention.tile_size}",
+        "steps": f"one clip through {min(config.bench.blocks or model.blocks, model.blocks)} of "
+        f"{model.blocks} blocks, compile={trainer.compile}, recompute={trainer.recompute}",
+    }

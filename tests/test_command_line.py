@@ -1,0 +1,125 @@
+"""The commands, run as a user runs them: in a fresh process."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parent.parent
+SMALL_CLIPS = ["data.frames=4", "model.blocks=1", "wandb.mode=disabled"]
+
+
+def python(*arguments, cwd, **variables):
+    """On the CPU, and with no wandb key within reach."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
+    env.pop("TRITON_INTERPRET", None)
+    env |= {"CUDA_VISIBLE_DEVICES": "", "WANDB_ERROR_REPORTING": "false", "NETRC": os.devnull}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=env | variables, capture_output=True, text=True)
+
+
+def dsv(*arguments, cwd, **variables):
+    return python("-m", "dsv_train", *arguments, cwd=cwd, **variables)
+
+
+def read_metrics(run_dir):
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def check_learns_and_turns_sparse(rows):
+    losses = [row["loss"] for row in rows]
+    assert fmean(losses[-20:]) < 0.8 * fmean(losses[:20])
+    assert rows[-1]["predictor_loss"] < 0.5 * rows[0]["predictor_loss"]
+    assert (rows[0]["sparse_blocks"], rows[0]["sparsity"]) == (0, 0)
+    assert rows[-1]["sparse_blocks"] == 4
+    assert rows[-1]["sparsity"] >= 0.5
+
+
+def test_the_default_run(tmp_path):
+    done = dsv("train", cwd=tmp_path, HOME=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert done.returncode == 0, done.stderr
+    run_dir = tmp_path / "runs" / "default"
+    rows = read_metrics(run_dir)
+    check_learns_and_turns_sparse(rows)
+    assert [row["step"] for row in rows] == list(range(1, 151))
+    assert rows[-1]["val_loss"] < rows[49]["val_loss"]
+    assert rows[-1]["tokens_per_second"] * rows[-1]["step_seconds"] == pytest.approx(2 * 1024)
+    assert 0.5 <= rows[-1]["block_3/kept_mass"] <= 1
+    for words in ("1,024 tokens", "offline", "warming up", "turns sparse", "150/150"):
+        assert words in done.stderr
+    assert list(run_dir.glob("wandb/offline-run-*/*.wandb"))
+    assert yaml.safe_load((run_dir / "config.yaml").read_text())["attention"]["kind"] == "dsv"
+
+
+@pytest.mark.slow
+def test_the_default_run_on_real_clips(real_data, tmp_path):
+    done = dsv("train", f"data.path={real_data / 'clips'}", "wandb.mode=disabled", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    check_learns_and_turns_sparse(read_metrics(tmp_path / "runs" / "default"))
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["trian"], "train"),
+        (["train", "trainer.stepz=3"], "trainer.steps"),
+        (["prepare", "data.height=-1"], "data.height"),
+        (["train", "parallel.context=2"], "parallel.context"),
+        (["train", "data.height=61"], "56 or 64"),
+        (["train", "data.path=nowhere"], "nowhere"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_no_traceback(arguments, words, tmp_path):
+    done = dsv(*arguments, cwd=tmp_path)
+    assert done.returncode == 2
+    (message,) = done.stderr.splitlines()
+    assert message.startswith("error: ")
+    assert words in message
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_help_lists_the_commands_and_the_keys(tmp_path):
+    assert "prepare" in dsv(cwd=tmp_path).stdout
+    assert "heads: 16" in dsv("train", "--help", "model=moviegen_2_7b", cwd=tmp_path).stdout
+
+
+def test_the_links_at_the_top_level_shadow_no_library():
+    code = """
+import importlib.util
+from diffusers import AutoencoderKLWan
+from transformers import T5EncoderModel
+import dsv_train.kernels.attention
+print(importlib.util.find_spec("kernels").origin)
+"""
+    done = python("-c", code, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "__init__" not in done.stdout or "site-packages" in done.stdout
+    for name in ("configs", "data", "kernels", "models", "parallel"):
+        assert (ROOT / name).readlink() == Path("dsv_train", name)
+
+
+def test_the_wheel_trains_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    skip = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs", "tests")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=skip)
+    built = python("-m", "build", "--wheel", "--no-isolation", cwd=source)
+    assert built.returncode == 0, built.stdout + built.stderr
+    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+        wheel.extractall(site)
+    assert [path.name for path in site.iterdir() if "dist-info" not in path.name] == ["dsv_train"]
+
+    def files(root):
+        found = (root / "dsv_train").rglob("*.*")
+        return {path.relative_to(root) for path in found if path.suffix != ".pyc"}
+
+    assert files(site) == files(source)
+    done = dsv("train", "trainer.steps=2", *SMALL_CLIPS, cwd=tmp_path, PYTHONPATH=str(site))
+    assert done.returncode == 0, done.stderr
+    assert len(read_metrics(tmp_path / "runs" / "default")) == 2
