@@ -1,10 +1,13 @@
 """One block's attention over a clip that several ranks share."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dsv_train.attention.selectors import Selector, Share
+from dsv_train.attention.tap import Tap
 from dsv_train.kernels.attention import sparse_attention
 from dsv_train.parallel.exchange import Link
 from dsv_train.parallel.heads import HeadExchange
@@ -17,29 +20,43 @@ class ContextAttention:
 
     def __init__(self, link: Link, plan: Plan, tokens: int, device: torch.device) -> None:
         bounds = token_bounds(tokens, link.ranks.size)
-        self.plan = plan
+        self.plan, self.tap = plan, Tap()
         self.heads = HeadExchange(link, plan, bounds, device)
-        self.sequence = SequenceExchange(link, plan, bounds)
+        self.sequence = SequenceExchange(link, plan, bounds, device)
+        self.splits_heads, self.splits_sequence = plan.head_ranks > 1, plan.sequence_ranks > 1
 
     # Transfer sizes depend on the data, which no compiled graph can hold.
     @torch.compiler.disable
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, selector: Selector | None) -> Tensor:
-        arriving = self.heads.to_heads(q, k, v)
+        """[B, H, this rank's tokens, D] each."""
+        self.tap(q, k)
+        arriving = self.heads.to_heads(q, k, v) if self.splits_heads else iter((q, k, v))
+        parts = self._dense(*arriving) if selector is None else self._sparse(arriving, selector)
+        mixed = parts[0]
+        if len(parts) > 1:
+            mixed = torch.cat([part.transpose(1, 2) for part in parts], dim=2).transpose(1, 2)
+        return self.heads.to_tokens(mixed) if self.splits_heads else mixed
+
+    def _dense(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        if not self.splits_sequence:
+            return [_dense_attention(q, k, v)]
+        parts = zip(self.sequence.split(q), self.sequence.gather_parts(k, v), strict=True)
+        return [_dense_attention(queries, *gathered) for queries, gathered in parts]
+
+    def _sparse(self, arriving: Iterator[Tensor], selector: Selector) -> list[Tensor]:
         q, k = next(arriving), next(arriving)
-        if selector is None:
-            k, v = self.sequence.gather(k), self.sequence.gather(next(arriving))
-            return self.heads.to_tokens(_dense(q, k, v))
-
         # V is still on its way while the keys are selected.
-        share = Share(self.heads.heads, self.sequence.first_token, self.sequence.gather)
-        selection = selector(q, k, share)
-        fetched = self.sequence.fetch(k, next(arriving), selection)
-        parts = [sparse_attention(q[:, heads], k, v, kept) for heads, k, v, kept in fetched]
-        return self.heads.to_tokens(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
+        gather = self.sequence.gather if self.splits_sequence else None
+        selection = selector(q, k, Share(self.heads.heads, self.sequence.first_token, gather))
+        v = next(arriving)
+        if not self.splits_sequence:
+            return [sparse_attention(q, k, v, selection)]
+        parts = zip(self.sequence.split(q), self.sequence.fetch_parts(k, v, selection), strict=True)
+        return [sparse_attention(queries, *fetched) for queries, fetched in parts]
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if not q.shape[1]:
         # A rank without heads still takes part in the backward pass's exchanges.
-        return q + k.sum() + v.sum()
+        return q + k[:, :, :1] + v[:, :, :1]
     return F.scaled_dot_product_attention(q, k, v)

@@ -16,6 +16,7 @@ from dsv_train.models.layout import TokenLayout, token_layout
 from dsv_train.parallel.config import ParallelConfig
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.parallel.plan import token_bounds
+from dsv_train.sparsity.budgets import budget
 from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.sparsity.groups import group_centres, nearest_tiles
 from dsv_train.sparsity.profiler import draw_sample
@@ -41,13 +42,16 @@ class AttentionController:
         self.observer = Observer(config, model, mesh, seed) if config.kind == "dsv" else None
         self.modules = [BlockAttention(self.observer is not None) for _ in range(model.blocks)]
         self.stages = Stages(config, model.blocks, model.heads, limits)
-        self.planning = Planning(parallel, model, mesh) if mesh.context.size > 1 else None
+        shared = mesh.context.size > 1
+        self.planning = Planning(parallel, model, config, mesh, limits) if shared else None
         self._step = 0
         self._lengths: list[int] = []
 
     def begin_step(self, step: int) -> None:
         self._step, self._lengths = step, []
         self.stages.advance(step)
+        if self.planning is not None:
+            self.planning.begin_step(step, self.stages.limits, self.stages.counts)
 
     def prepare(self, grid: Grid, first_clip: int | None = None) -> TokenLayout:
         """Ready the blocks for a pass over clips of this grid, and return this rank's tokens.
@@ -64,6 +68,12 @@ class AttentionController:
             module.selector = None if counts is None else self._selector(block, whole, counts)
             if self.planning is not None:
                 module.context = self.planning.attention(block, whole.total, counts)
+                if first_clip is not None and self.planning.wants_survey(whole.total):
+                    # A dense block is surveyed with the budget that it would have.
+                    profiles = self.stages.states[block].profiles
+                    kept = budget(self.stages.config, profiles, whole.total)
+                    selector = self._selector(block, whole, kept.counts)
+                    self.planning.survey(block, whole.total, module.context, first_clip, selector)
 
         if self.observer and first_clip is not None and is_observed(self.config, self._step):
             generator = torch.Generator().manual_seed(hash((self.seed, self._step)))
@@ -77,12 +87,14 @@ class AttentionController:
     def end_step(self, sound: bool) -> dict[str, float]:
         """Returns the step's metrics. Nothing is learnt from a step that was not finite."""
         ran = self.stages.metrics(self._lengths)
+        if self.planning is not None:
+            ran |= self.planning.end_step(sound)
         if not (self.observer and sound and is_observed(self.config, self._step)):
             return ran
         self.stages.absorb(*self.observer.learn())
         # Losses and masses are the newest; the sparsity stays what this step ran with.
         newest = self.stages.metrics(self._lengths)
-        return newest | {key: value for key, value in ran.items() if key.endswith("sparsity")}
+        return ran | newest | {key: value for key, value in ran.items() if key.endswith("sparsity")}
 
     def _selector(self, block: int, whole: TokenLayout, counts: np.ndarray) -> Selector:
         config = self.config

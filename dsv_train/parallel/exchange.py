@@ -1,5 +1,6 @@
 """An uneven all-to-all that runs beside the computation, in the backward pass too."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsv_train.parallel.ranks import RankGroup
+
+# Waits for a transfer, and gives the rows that arrived.
+Arrival = Callable[[], Tensor]
 
 
 @dataclass
@@ -19,13 +23,34 @@ class Link:
     """
 
     ranks: RankGroup
-    bytes_sent: int = 0
+    bytes_sent: int = 0  # To other ranks.
 
-    def start(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> "Transfer":
+    def start(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Arrival:
         """Send `send[r]` of the rows to rank r, and take `receive[r]` from it, in rank order."""
         ranks = range(self.ranks.size)
         route = _Route(self, [send.get(r, 0) for r in ranks], [receive.get(r, 0) for r in ranks])
-        return Transfer(_Start.apply(rows, route), route)
+        token = _Start.apply(rows, route)
+        return lambda: _Wait.apply(token, route)
+
+    def launch(self, rows: Tensor, send: list[int], receive: list[int]) -> Arrival:
+        """The transfer itself, without gradients."""
+        rows = rows.contiguous()
+        arriving = rows.new_empty(sum(receive), *rows.shape[1:])
+        row_bytes = rows.shape[1:].numel() * rows.itemsize
+        self.bytes_sent += (sum(send) - send[self.ranks.rank]) * row_bytes
+        work = dist.all_to_all_single(
+            arriving, rows, receive, send, group=self.ranks.group, async_op=True
+        )
+        leaving = [rows]
+
+        def wait() -> Tensor:
+            assert work is not None
+            work.wait()
+            # NCCL reads on a stream of its own. Only now may the allocator reuse the rows.
+            leaving.clear()
+            return arriving
+
+        return wait
 
 
 @dataclass
@@ -33,57 +58,37 @@ class _Route:
     link: Link
     send: list[int]
     receive: list[int]
-    work: Any = None
-    returning: Tensor | None = None  # Gradients on their way back.
+    arrival: Arrival | None = None
 
-    def launch(self, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
-        arriving = rows.new_empty(sum(receive), *rows.shape[1:])
-        group = self.link.ranks
-        self.link.bytes_sent += (
-            (sum(send) - send[group.rank]) * rows.shape[1:].numel() * rows.itemsize
-        )
-        self.work = dist.all_to_all_single(
-            arriving, rows.contiguous(), receive, send, group=group.group, async_op=True
-        )
-        return arriving
-
-    def wait(self) -> None:
-        self.work.wait()
-        self.work = None
+    def collect(self) -> Tensor:
+        """The graph keeps the route until the backward pass, so it must let go of the rows."""
+        arrival, self.arrival = self.arrival, None
+        assert arrival is not None
+        return arrival()
 
 
-@dataclass(frozen=True)
-class Transfer:
-    _arriving: Tensor
-    _route: _Route
-
-    def wait(self) -> Tensor:
-        return _Wait.apply(self._arriving, self._route)
-
-
-# The two swap roles in the backward pass: gradients set off where the rows arrived.
+# The two swap roles in the backward pass: gradients set off where the rows arrived. An empty
+# token joins them, so that autograd never sees a tensor that is still being written.
 class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, route: _Route) -> Tensor:
         ctx.route = route
-        return route.launch(rows, route.send, route.receive)
+        route.arrival = route.link.launch(rows, route.send, route.receive)
+        return rows.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _grad: Tensor) -> tuple[Tensor, None]:
-        ctx.route.wait()
-        returned, ctx.route.returning = ctx.route.returning, None
-        return returned, None
+    def backward(ctx: Any, _token: Tensor) -> tuple[Tensor, None]:
+        return ctx.route.collect(), None
 
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, arriving: Tensor, route: _Route) -> Tensor:
+    def forward(ctx: Any, _token: Tensor, route: _Route) -> Tensor:
         ctx.route = route
-        route.wait()
-        return arriving.view_as(arriving)
+        return route.collect()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         route = ctx.route
-        route.returning = route.launch(grad, route.receive, route.send)
-        return grad, None
+        route.arrival = route.link.launch(grad, route.receive, route.send)
+        return grad.new_empty(0), None

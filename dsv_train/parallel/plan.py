@@ -1,6 +1,6 @@
 """How the ranks that share a clip divide one block's attention."""
 
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -8,6 +8,9 @@ from dsv_train.kernels.selection import count_runs
 
 # Every legal group and tile size divides this, so no group or tile lies on two ranks.
 _ALIGNMENT = 128
+_MOST_PARTS = 4
+# Four groups for each of an H100's multiprocessors. A smaller part would leave some idle.
+QUERIES_PER_PART = 2**16
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,19 @@ class Plan:
     sequence_ranks: int
     owners: tuple[int, ...]  # The head rank of each head.
     heads_inside: bool = True  # Consecutive ranks, so those of a node, differ in their heads.
+
+    @property
+    def most_heads(self) -> int:
+        return max(Counter(self.owners).values())
+
+    def __str__(self) -> str:
+        text = f"{self.head_ranks} head x {self.sequence_ranks} sequence ranks"
+        if not self.heads_inside:
+            text += ", sequence ranks side by side"
+        if self.head_ranks > 1:
+            shares = (",".join(map(str, self.heads_of(r))) or "-" for r in range(self.head_ranks))
+            text += f", heads {' | '.join(shares)}"
+        return text
 
     def rank_at(self, head_rank: int, sequence_rank: int) -> int:
         if self.heads_inside:
@@ -47,10 +63,6 @@ def token_bounds(tokens: int, ranks: int) -> list[int]:
     return [min(bound, tokens) for bound in accumulate(sizes, initial=0)]
 
 
-def assign_heads(costs: Sequence[float], head_ranks: int) -> tuple[int, ...]:
-    """Costliest head first, each to the rank with the least work so far."""
-    loads, owners = [0.0] * head_ranks, [0] * len(costs)
-    for head in sorted(range(len(costs)), key=lambda head: -costs[head]):
-        owners[head] = loads.index(min(loads))
-        loads[owners[head]] += costs[head]
-    return tuple(owners)
+def count_parts(heads: int, queries: int) -> int:
+    """In how many parts the ranks fetch keys, when the busiest has these heads and queries."""
+    return max(1, min(_MOST_PARTS, heads, heads * queries // QUERIES_PER_PART))

@@ -1,0 +1,57 @@
+"""What a unit of each kind of work costs on a GPU, from a calibration file."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from dsv_train.errors import UserError
+
+SHIPPED_RATES = Path(__file__).with_name("rates.json")
+
+
+class Work(NamedTuple):
+    """Amounts of the kinds of work in attention, or the seconds that one unit of each takes."""
+
+    dense_flops: float = 0  # Of the forward pass's two products, for the backward pass too.
+    sparse_flops: float = 0
+    scores: float = 0  # Of a probe against a key.
+    query_bytes: float = 0
+    gathered_bytes: float = 0  # Keys and values that are laid out anew for a sequence split.
+    calls: float = 0
+    fetches: float = 0  # Each makes the host wait.
+
+
+@dataclass(frozen=True)
+class Rates:
+    source: str
+    forward: Work
+    backward: Work
+    matmul_flop: float  # Seconds, as all the others.
+    copied_byte: float  # Each byte read and each written.
+
+
+def load_rates(path: str | None, head_size: int) -> Rates:
+    """Those of the nearest head size that was measured."""
+    try:
+        saved = json.loads(Path(path or SHIPPED_RATES).expanduser().read_text())
+        sizes = saved["head_sizes"]
+        nearest = sizes[min(sizes, key=lambda size: abs(math.log(int(size) / head_size)))]
+        forward, backward = (
+            Work(**{kind: _seconds(cost) for kind, cost in nearest[name].items()})
+            for name in ("forward", "backward")
+        )
+        others = _seconds(saved["matmul_flop"]), _seconds(saved["copied_byte"])
+        return Rates(str(saved["source"]), forward, backward, *others)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"parallel.rates={path} is not a calibration file ({type(error).__name__}: {error}). "
+            "Name the rates.json that benchmarks/parallel_calibrate.py wrote, or set it to null."
+        ) from error
+
+
+def _seconds(value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{value} is not a time")
+    return float(value)
