@@ -1,6 +1,6 @@
 """The sections of the config that steer a training run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dsv_train.errors import UserError, check_choice, check_range
 
@@ -25,6 +25,9 @@ class TrainerConfig:
     recompute: str = "none"
     compile: bool = False
     ema_decay: float = 0.999  # 0 keeps no average.
+    deterministic: bool = False  # A CPU always is.
+    max_hours: float | None = None  # For each launch. Then the run saves and stops.
+    max_skipped_steps: int = 10  # In a row, for a loss or gradient that is not finite.
 
     def __post_init__(self) -> None:
         for name in ("steps", "global_batch", "micro_batch"):
@@ -32,6 +35,9 @@ class TrainerConfig:
         check_choice("trainer.precision", self.precision, ("auto", "bf16", "fp32"))
         check_choice("trainer.recompute", self.recompute, ("none", "keep_attention", "all"))
         check_range("trainer.ema_decay", self.ema_decay, least=0, below=1)
+        if self.max_hours is not None:
+            check_range("trainer.max_hours", self.max_hours, above=0)
+        check_range("trainer.max_skipped_steps", self.max_skipped_steps, least=0)
 
 
 @dataclass(frozen=True)
@@ -73,10 +79,21 @@ class ObjectiveConfig:
 class CheckpointConfig:
     every: int = 50
     keep: int = 2
+    milestones: list[int] = field(default_factory=list)  # Steps to save and never delete.
+    start_from: str | None = None  # Another run's folder or checkpoint, while run.dir has none.
+    carry: str = "weights"  # What is taken from it.
 
     def __post_init__(self) -> None:
         check_range("checkpoint.every", self.every, least=0)
         check_range("checkpoint.keep", self.keep, least=2)
+        if not all(type(step) is int and step >= 1 for step in self.milestones):
+            raise UserError(
+                f"checkpoint.milestones={self.milestones} is not a list of steps. Give whole "
+                "numbers from 1, as in checkpoint.milestones=[1000,5000]."
+            )
+        if self.start_from == "":
+            raise UserError("checkpoint.start_from is empty. Name a run's folder, or set null.")
+        check_choice("checkpoint.carry", self.carry, ("weights", "ema", "all"))
 
 
 @dataclass(frozen=True)

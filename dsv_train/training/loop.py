@@ -1,4 +1,4 @@
-"""A training run from start, or from its last checkpoint, to finish."""
+"""A training run from its start, or from its last checkpoint, to its finish or a stop."""
 
 import logging
 import math
@@ -7,53 +7,111 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
-import yaml
 
 from dsv_train.configs.schema import Config
 from dsv_train.data import Batch, LatentCache, Loader, prepare
 from dsv_train.errors import UserError
 from dsv_train.parallel.mesh import Mesh, build_mesh
-from dsv_train.training.checkpoint import list_checkpoints, load_checkpoint, save_checkpoint
-from dsv_train.training.metrics import open_metrics
+from dsv_train.training.checkpoint import Saver, Snapshot, describe_data, take_snapshot
+from dsv_train.training.determinism import deterministic
+from dsv_train.training.faults import SkippedSteps, memory_advice
+from dsv_train.training.metrics import Record, as_json, open_metrics
+from dsv_train.training.peers import Peers
+from dsv_train.training.run_dir import claim
+from dsv_train.training.start import Start, check_data, find_start, load_start, ready_folder
 from dsv_train.training.step import train_step
 from dsv_train.training.trainer import Trainer, build_trainer
 from dsv_train.training.validation import validation_loss
+from dsv_train.training.watch import Watch
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config, device: torch.device) -> None:
+def train(config: Config, device: torch.device) -> int:
+    """Returns the exit code, which docs/checkpoints.md lists."""
+    deadline = time.monotonic() + 3600 * (config.trainer.max_hours or math.inf)
     mesh = build_mesh(config.parallel, device)
     _check_batch(config, mesh)
-    run_dir = Path(config.run.dir)
-    run_dir.mkdir(parents=True, exist_ok=True)
-    cache = prepare(config.data, patch=config.model.patch, device=device)
-    trainer = build_trainer(config, mesh, cache)
-    if checkpoints := list_checkpoints(run_dir):
-        load_checkpoint(trainer, checkpoints[-1])
-        logger.info("Resumed from %s.", checkpoints[-1])
-    if trainer.step >= config.trainer.steps:
-        logger.info(
-            "%s is complete at step %d. Raise trainer.steps to go on, or set another run.dir.",
-            run_dir,
-            trainer.step,
-        )
-        return
-    if mesh.world.rank == 0:
-        text = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-        (run_dir / "config.yaml").write_text(text, encoding="utf-8")
-    _describe(trainer, cache)
-    _run_steps(trainer, cache, run_dir)
+    run_dir, peers = Path(config.run.dir), Peers(mesh.world)
+    with claim(run_dir, peers), memory_advice(config, mesh):
+        start = find_start(config, peers)
+        if start.is_complete(config):
+            logger.info(
+                "%s is complete at step %d. Raise trainer.steps to go on, or set another run.dir.",
+                run_dir,
+                start.state["step"],
+            )
+            return 0
+        cache = prepare(config.data, patch=config.model.patch, device=device)
+        check_data(config, start, cache, peers)
+        with deterministic(config.trainer.deterministic):
+            trainer = build_trainer(config, mesh, cache)
+            load_start(trainer, start)
+            peers.first(lambda: ready_folder(config, start))
+            _describe(trainer, cache)
+            exit_code = _run_watched(trainer, cache, start, peers, deadline)
+    if exit_code is not None:
+        return exit_code
     if config.attention.kind != "dense":
         trainer.attention.stages.log_summary()
     logger.info("Finished. The metrics and checkpoints are in %s.", run_dir)
+    return 0
 
 
-def _run_steps(trainer: Trainer, cache: LatentCache, run_dir: Path) -> None:
+def _run_watched(
+    trainer: Trainer, cache: LatentCache, start: Start, peers: Peers, deadline: float
+) -> int | None:
+    """Returns None if the run came to its end, and else the exit code."""
+    config, mesh = trainer.config, trainer.mesh
+    in_a_row = start.state.get("skipped_in_a_row", 0)
+    skipped = SkippedSteps(config.trainer.max_skipped_steps, in_a_row, peers)
+    with ExitStack() as stack:
+        metrics = stack.enter_context(open_metrics(config, trainer.step, mesh.world.rank))
+        saver = stack.enter_context(Saver(trainer, before_publishing=metrics.sync))
+        with Watch(trainer, saver, deadline, stack.close) as watch, memory_advice(config, mesh):
+            if start.unfinished_row is not None:
+                metrics.record(_with_validation(trainer, cache, start.unfinished_row))
+            _run_steps(trainer, cache, metrics.record, skipped, saver, watch)
+            saver.wait()
+    return watch.exit_code
+
+
+def _run_steps(
+    trainer: Trainer,
+    cache: LatentCache,
+    record: Record,
+    skipped: SkippedSteps,
+    saver: Saver,
+    watch: Watch,
+) -> None:
+    config, data, steps = trainer.config, describe_data(cache), _batches(trainer, cache)
+
+    def settle(unfinished_row: dict[str, float | None] | None = None) -> Snapshot:
+        snapshot = take_snapshot(
+            trainer, data=data, skipped_in_a_row=skipped.in_a_row, unfinished_row=unfinished_row
+        )
+        watch.settle(snapshot)
+        return snapshot
+
+    while trainer.step < config.trainer.steps:
+        row, batches = _timed_step(trainer, steps)
+        row["skipped"] = int(skipped.note(row, batches))
+        if _is_due(trainer.step, config.validation.every):
+            # Validation can take many steps' time, which a stop does not have.
+            settle(unfinished_row=as_json(row))
+            row = _with_validation(trainer, cache, row)
+        record(row)
+        skipped.check(trainer.step)
+        snapshot = settle()
+        chosen = trainer.step in (config.trainer.steps, *config.checkpoint.milestones)
+        if chosen or _is_due(trainer.step, config.checkpoint.every):
+            saver.save(snapshot)
+
+
+def _batches(trainer: Trainer, cache: LatentCache) -> Iterator[list[Batch]]:
     config, mesh = trainer.config, trainer.mesh
     loader = Loader(
         cache,
@@ -63,37 +121,32 @@ def _run_steps(trainer: Trainer, cache: LatentCache, run_dir: Path) -> None:
         data_rank=mesh.data_rank,
         data_ranks=mesh.data_ranks,
     )
-    steps = loader.steps(trainer.position)
-    with ExitStack() as stack:
-        first = mesh.world.rank == 0
-        record = stack.enter_context(open_metrics(config, trainer.step)) if first else None
-        while trainer.step < config.trainer.steps:
-            row = _timed_step(trainer, steps)
-            if _is_due(trainer.step, config.validation.every):
-                loss = validation_loss(trainer, cache)
-                row |= {} if loss is None else {"val_loss": loss}
-            if record is not None:
-                record(row)
-            if (
-                _is_due(trainer.step, config.checkpoint.every)
-                or trainer.step == config.trainer.steps
-            ):
-                save_checkpoint(trainer, run_dir)
+    return loader.steps(trainer.position)
 
 
-def _timed_step(trainer: Trainer, steps: Iterator[list[Batch]]) -> dict[str, float]:
+def _with_validation(
+    trainer: Trainer, cache: LatentCache, row: dict[str, float]
+) -> dict[str, float]:
+    loss = validation_loss(trainer, cache)
+    return row if loss is None else row | {"val_loss": loss}
+
+
+def _timed_step(
+    trainer: Trainer, steps: Iterator[list[Batch]]
+) -> tuple[dict[str, float], list[Batch]]:
     start = time.perf_counter()
     batches = next(steps)
     waited = time.perf_counter() - start
     row = train_step(trainer, batches)
     seconds = time.perf_counter() - start
     cells = sum(batch.latents[:, 0].numel() for batch in batches) * trainer.mesh.data_ranks
-    return row | {
+    speed = {
         "tokens_per_second": cells / math.prod(trainer.config.model.patch) / seconds,
         "step_seconds": seconds,
         "data_seconds": waited,
         "memory_gb": _peak_memory(trainer.mesh.device) / 1e9,
     }
+    return row | speed, batches
 
 
 def _peak_memory(device: torch.device) -> int:

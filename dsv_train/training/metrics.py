@@ -3,60 +3,114 @@
 import json
 import logging
 import math
+import os
+import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dsv_train.configs.schema import Config
+from dsv_train.training.run_dir import writing_to
 from dsv_train.training.wandb_log import wandb_log
 
 logger = logging.getLogger(__name__)
 
+METRICS = "metrics.jsonl"
 Record = Callable[[dict[str, float]], None]
 _SECONDS_BETWEEN_LINES = 10
+_ROW = re.compile(rb'\{"step": (\d+),[^\0]*\}\n')
+
+
+class Metrics(NamedTuple):
+    record: Record
+    sync: Callable[[], None]  # Puts all rows so far on the disk, or raises OSError.
 
 
 @contextmanager
-def open_metrics(config: Config, done: int) -> Iterator[Record]:
-    """For a run that has `done` steps behind it. Only the first rank opens them."""
-    with (
-        _jsonl(Path(config.run.dir) / "metrics.jsonl", done) as to_file,
-        wandb_log(config) as to_wandb,
-        _progress(done, config.trainer.steps) as to_screen,
-    ):
+def open_metrics(config: Config, done: int, rank: int) -> Iterator[Metrics]:
+    """For a run that has `done` steps behind it. Only the first rank writes anything."""
+    if rank:
+        yield Metrics(lambda row: None, lambda: None)
+        return
+    run_dir = Path(config.run.dir)
+    with writing_to(run_dir):
+        file = (run_dir / METRICS).open("ab", buffering=0)
+        # Rows past the checkpoint are about to be made again.
+        file.truncate(_end_of_row(run_dir / METRICS, done))
+    with file, wandb_log(config) as to_wandb, _progress(done, config.trainer.steps) as to_screen:
+        rows = _Rows(file)
 
         def record(row: dict[str, float]) -> None:
-            to_file(row)
+            rows.append(row)
             to_wandb(row)
             to_screen(row)
 
-        yield record
+        yield Metrics(record, rows.sync)
 
 
-@contextmanager
-def _jsonl(path: Path, done: int) -> Iterator[Record]:
-    with path.open("a+b") as file:
-        # Rows past the checkpoint are about to be made again.
-        file.seek(0)
-        end = 0
+def as_json(row: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN. The step comes first, where a resume finds it without parsing the row."""
+    return {"step": row["step"]} | {k: x if math.isfinite(x) else None for k, x in row.items()}
+
+
+def last_step(path: Path) -> int:
+    return max((step for step, _ in _row_ends(path)), default=0)
+
+
+def copy_rows(source: Path, target: Path, steps: int) -> None:
+    """Begin a run's metrics with those of the run that it branches from, if they are at hand."""
+    with target.open("wb") as copy, suppress(FileNotFoundError), source.open("rb") as original:
+        copy.write(original.read(_end_of_row(source, steps)))
+
+
+def _end_of_row(path: Path, step: int) -> int:
+    return max((end for number, end in _row_ends(path) if number <= step), default=0)
+
+
+def _row_ends(path: Path) -> Iterator[tuple[int, int]]:
+    """Each whole row's step, and the offset at which it ends."""
+    end = 0
+    with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > done:
-                break
             end += len(line)
-        file.truncate(end)
+            if match := _ROW.fullmatch(line):
+                yield int(match[1]), end
 
-        def write(row: dict[str, float]) -> None:
-            # JSON has no NaN.
-            valid = {key: value if math.isfinite(value) else None for key, value in row.items()}
-            file.write(json.dumps(valid).encode() + b"\n")
-            file.flush()
 
-        yield write
+class _Rows:
+    """Rows that a full disk refuses are kept, and written once there is room."""
+
+    def __init__(self, file: FileIO) -> None:
+        self._file = file
+        self._unwritten = bytearray()
+        self._lock = threading.Lock()
+
+    def append(self, row: dict[str, float]) -> None:
+        with self._lock:
+            was_written = not self._unwritten
+            self._unwritten += json.dumps(as_json(row)).encode() + b"\n"
+            try:
+                self._flush()
+            except OSError as error:
+                if was_written:
+                    logger.warning("%s cannot be written for now: %s.", METRICS, error)
+
+    def sync(self) -> None:
+        with self._lock:
+            self._flush()
+        os.fsync(self._file.fileno())
+
+    def _flush(self) -> None:
+        while self._unwritten:
+            del self._unwritten[: self._file.write(bytes(self._unwritten))]
 
 
 @contextmanager

@@ -1,0 +1,95 @@
+"""From a checkpoint into a trainer, whose layout and attention may be other than the saved ones."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dsv_train.errors import UserError
+from dsv_train.parallel.fsdp import fill, whole
+from dsv_train.training.checkpoint.snapshot import live_tensors
+from dsv_train.training.checkpoint.stored import Checkpoint, open_checkpoint
+from dsv_train.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+# A block's stage and profile were measured with these, and say nothing about other values.
+_SELECTION_KEYS = ("kind", "group_size", "tile_size", "probes", "keep_own", "rank")
+_POSITION_TABLES = "positions.tables"
+
+
+def load_checkpoint(trainer: Trainer, path: Path) -> None:
+    """Verify a checkpoint, or find a run's newest sound one, and restore all of it."""
+    restore(trainer, open_checkpoint(path))
+
+
+def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Go on from the checkpoint's step."""
+    live, state = live_tensors(trainer), checkpoint.state
+    _load(checkpoint, "model", live["model"])
+    _load(checkpoint, "optimizer", live["optimizer"])
+    if "ema" in live:
+        _load(checkpoint, "ema" if "ema" in checkpoint.parts else "model", live["ema"])
+    trainer.step, trainer.position = checkpoint.step, state["position"]
+
+    _load_predictors(trainer, checkpoint)
+    attention, before = trainer.attention, checkpoint.config.attention
+    if all(getattr(before, key) == getattr(attention.config, key) for key in _SELECTION_KEYS):
+        attention.stages.load_json(state["blocks"])
+        if attention.planning is not None:
+            attention.planning.load_json(state["plan"])
+    elif attention.config.kind == "dsv":
+        logger.info("The attention has changed, so each block is dense until it is profiled anew.")
+
+
+def take_weights(trainer: Trainer, checkpoint: Checkpoint, part: str) -> None:
+    """Stay at step 0, but with the checkpoint's predictors and its `model` or `ema` weights."""
+    live = live_tensors(trainer)
+    for own in ("model", "ema"):
+        if own in live:
+            weights = dict(live[own])
+            if _POSITION_TABLES in weights:
+                _load_positions(checkpoint, part, weights.pop(_POSITION_TABLES))
+            _load(checkpoint, part, weights)
+    _load_predictors(trainer, checkpoint)
+
+
+def _load(checkpoint: Checkpoint, part: str, targets: Mapping[str, Tensor]) -> None:
+    if misfit := _misfit(checkpoint, part, targets):
+        raise UserError(
+            f"{checkpoint.path} does not fit this model: {misfit}. Use the model and the encoders "
+            "that it was trained with."
+        )
+    checkpoint.load(part, targets)
+
+
+def _load_predictors(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    observer = trainer.attention.observer
+    if observer is None:
+        return
+    if _misfit(checkpoint, "predictors", observer.predictors.tensors()):
+        logger.info("The checkpoint has no predictors of this size, so they start untrained.")
+        return
+    checkpoint.load("predictors", observer.predictors.tensors())
+    observer.refresh()
+
+
+def _load_positions(checkpoint: Checkpoint, part: str, tables: Tensor) -> None:
+    """Larger clips may need longer tables. The added rows keep their initial values."""
+    saved = torch.empty_like(checkpoint.layout(part)[_POSITION_TABLES], device="cpu")
+    checkpoint.load(part, {_POSITION_TABLES: saved})
+    value, rows = whole(tables.detach()).clone(), min(saved.shape[1], tables.shape[1])
+    value[:, :rows] = saved[:, :rows]
+    fill(tables, value)
+
+
+def _misfit(checkpoint: Checkpoint, part: str, targets: Mapping[str, Tensor]) -> str | None:
+    saved = checkpoint.layout(part)
+    for name, target in targets.items():
+        if name not in saved:
+            return f"it has no {part}/{name}"
+        if saved[name].shape != target.shape:
+            return f"its {name} is {list(saved[name].shape)}, not {list(target.shape)}"
+    return None

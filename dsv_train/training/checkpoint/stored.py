@@ -1,0 +1,184 @@
+"""A checkpoint on the disk. Reading one needs no trainer, and runs no code from it."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import re
+import typing
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from dsv_train.configs.schema import Config
+from dsv_train.errors import UserError
+from dsv_train.parallel.ranks import RankGroup
+from dsv_train.training.checkpoint.folders import list_checkpoints
+from dsv_train.training.peers import Peers
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE, SUMS = "state.json", "SHA256SUMS"
+PARTS = ("model", "ema", "optimizer", "predictors")
+_SUM_LINE = re.compile(rf"([0-9a-f]{{64}})  ({STATE}|\w+/[\w-]+\.safetensors)")
+_READERS = 4
+
+
+class DamagedCheckpoint(UserError):
+    """A file is missing, or is not what was written."""
+
+
+class Checkpoint:
+    """Opening one checks its state. `verify` checks its tensors."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._reading(STATE):
+            self.state: dict[str, Any] = json.loads((path / STATE).read_bytes())
+            version = int(self.state["format_version"])
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this release reads up to version "
+                f"{FORMAT_VERSION}. Upgrade dsv-train."
+            )
+        with self._reading(SUMS):
+            self._sums = _parse_sums((path / SUMS).read_text("ascii"))
+        self._check(STATE)
+        self.step: int = self.state["step"]
+        self.parts = [part for part in PARTS if self._files([part])]
+
+    @property
+    def config(self) -> Config:
+        """Keys that came with a later release have their defaults."""
+        return _build(Config, self.state["config"])
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The cache's `codec` and `text_encoder` specs, its `fps` and its `buckets`."""
+        return self.state["data"]
+
+    def verify(self, parts: Collection[str] = PARTS, rank: int = 0, ranks: int = 1) -> None:
+        """Check this rank's share of the parts' files."""
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(self._check, self._files(parts)[rank::ranks]))
+        for part in parts:
+            for path in (self.path / part).glob("*.safetensors"):
+                if (name := f"{part}/{path.name}") not in self._sums:
+                    raise self._damaged(f"{name} is not listed in {SUMS}")
+
+    def layout(self, part: str) -> dict[str, Tensor]:
+        """The part's whole tensors on the meta device. Empty if the run had no such part."""
+        if part not in self.parts:
+            return {}
+        stored: dict[str, Any] = self._reader(part).read_metadata().state_dict_metadata
+        return {
+            name: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+            for name, entry in stored.items()
+        }
+
+    def read(self, part: str) -> dict[str, Tensor]:
+        """The part's whole tensors on the CPU."""
+        tensors = {name: torch.empty_like(x, device="cpu") for name, x in self.layout(part).items()}
+        if tensors:
+            self.load(part, tensors)
+        return tensors
+
+    def load(self, part: str, targets: Mapping[str, Tensor]) -> None:
+        """Fill these tensors, however they are sharded. A rank reads only what it holds."""
+        detached = {name: x.detach() for name, x in targets.items()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is .*single process")
+            dcp.load(detached, storage_reader=self._reader(part), no_dist=True)
+
+    def _reader(self, part: str) -> dcp.HuggingFaceStorageReader:
+        # Absolute, or a folder such as "a://b" would be taken for an address.
+        return dcp.HuggingFaceStorageReader(str(self.path.absolute() / part))
+
+    def _files(self, parts: Collection[str]) -> list[str]:
+        return [name for name in self._sums if name.partition("/")[0] in parts]
+
+    def _check(self, name: str) -> None:
+        with self._reading(name):
+            sound = sha256(self.path / name) == self._sums[name]
+        if not sound:
+            raise self._damaged(f"{name} does not match its checksum")
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError as error:
+            raise UserError(f"{self.path / name} may not be read. Check its owner.") from error
+        except OSError as error:
+            raise self._damaged(f"{name} cannot be read ({error.strerror})") from error
+        except (ValueError, KeyError, TypeError, OverflowError) as error:
+            raise self._damaged(f"{name} is garbled") from error
+
+    def _damaged(self, how: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {how}.")
+
+
+def open_checkpoint(
+    path: Path, parts: Collection[str] = PARTS, peers: Peers | None = None
+) -> Checkpoint:
+    """The checkpoint at `path`, or the newest sound one if that is a run's folder.
+
+    parts: those that must be sound. peers: ranks that all make this call, and share the checking.
+    """
+    ranks = peers or Peers(RankGroup())
+
+    def verified(folder: Path) -> Checkpoint:
+        checkpoint = ranks.first(lambda: Checkpoint(folder))
+        ranks.each(lambda: checkpoint.verify(parts, ranks.rank, ranks.size))
+        return checkpoint
+
+    if ranks.first(lambda: (path / STATE).exists() or (path / SUMS).exists()):
+        return verified(path)
+    faults: list[str] = []
+    for folder in reversed(ranks.first(lambda: list_checkpoints(path))):
+        try:
+            checkpoint = verified(folder)
+        except DamagedCheckpoint as error:
+            faults.append(str(error))
+            continue
+        if faults and ranks.rank == 0:
+            logger.warning("%s Using %s instead.", " ".join(faults), folder)
+        return checkpoint
+    if not faults:
+        raise UserError(f"{path} is neither a checkpoint nor the folder of a run that has one.")
+    advice = f"No checkpoint in {path} is sound. Restore one, or set run.dir to a new folder."
+    raise DamagedCheckpoint("\n".join([*faults, advice]))
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def format_sums(sums: dict[str, str]) -> bytes:
+    """As `sha256sum` prints them. The state comes last, so a list that is cut short shows."""
+    names = sorted(sums, key=lambda name: (name == STATE, name))
+    return "".join(f"{sums[name]}  {name}\n" for name in names).encode()
+
+
+def _parse_sums(text: str) -> dict[str, str]:
+    matches = [_SUM_LINE.fullmatch(line) for line in text.splitlines()]
+    sums = {match[2]: match[1] for match in matches if match}
+    if len(sums) < len(matches) or STATE not in sums:
+        raise ValueError("not a list of checksums")
+    return sums
+
+
+def _build(hint: Any, value: Any) -> Any:
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        hints = typing.get_type_hints(hint)
+        return hint(**{key: _build(hints[key], value[key]) for key in value.keys() & hints.keys()})
+    return tuple(value) if typing.get_origin(hint) is tuple else value
