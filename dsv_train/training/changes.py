@@ -127,7 +127,7 @@ def _may_be_same_clips(config: Config, saved: dict[str, Any], cache: LatentCache
     if was_made_from(saved, data) or cache is None or cache.fingerprint != saved["fingerprint"]:
         return True
     names = {record.name for record, _ in list_clips(data, Path(data.path))}
-    return all(cache.name(clip) in names for clip in cache.train_clips)
+    return all(cache.name(clip) in names for clip in cache.train_clips.tolist())
 
 
 def _other_source(saved: dict[str, Any], source: list[str]) -> Change:

@@ -43,7 +43,7 @@ class Peers:
             outcome = work(), None
         except (UserError, OSError) as error:
             outcome = None, error
-        outcomes = self.gather(outcome)
+        outcomes: list[tuple[Any, Exception | None]] = self.gather(outcome)
         for _, failure in outcomes:
             if failure is not None:
                 raise failure
