@@ -14,6 +14,7 @@ COMMANDS = {
     "train": "train a model, or resume the run in run.dir",
     "prepare": "encode a folder of videos into a latent cache",
     "bench": "time sparse against dense attention for a model and clip size",
+    "plan": "find the layout, memory and step time of a run on a cluster, without a GPU",
 }
 
 

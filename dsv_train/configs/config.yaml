@@ -4,6 +4,7 @@ defaults:
   - model: tiny
   - attention: dsv
   - optional data: null
+  - optional recipe: null
 
 wandb:
   mode: ${oc.env:WANDB_MODE,online}

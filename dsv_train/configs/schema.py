@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from dsv_train.configs import training
 from dsv_train.configs.bench import BenchConfig
+from dsv_train.configs.plan import PlanConfig
 from dsv_train.data.config import DataConfig
 from dsv_train.errors import UserError
 from dsv_train.models.config import ModelConfig
@@ -24,6 +25,7 @@ class Config:
     checkpoint: training.CheckpointConfig = field(default_factory=training.CheckpointConfig)
     validation: training.ValidationConfig = field(default_factory=training.ValidationConfig)
     bench: BenchConfig = field(default_factory=BenchConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
     wandb: training.WandbConfig = field(default_factory=training.WandbConfig)
 
     def __post_init__(self) -> None:

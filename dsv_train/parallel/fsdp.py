@@ -1,5 +1,6 @@
 """Sharding weights, gradients and optimiser state with FSDP2."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -8,6 +9,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from dsv_train.parallel.mesh import Mesh
+from dsv_train.parallel.ranks import RankGroup
 
 
 def shard(model: nn.Module, blocks: Iterable[nn.Module], mesh: Mesh, dtype: torch.dtype) -> None:
@@ -41,4 +43,15 @@ def local(x: Tensor) -> Tensor:
 
 
 def whole(x: Tensor) -> Tensor:
-    return x.full_tensor() if isinstance(x, DTensor) else x
+    """All shards joined, without a gradient. Every rank must ask."""
+    if not isinstance(x, DTensor):
+        return x
+    if not x.placements[-1].is_shard(0):
+        return x.detach().full_tensor()
+    # `full_tensor` gathers with a call that gloo has for CPU tensors only, and gloo is what joins
+    # ranks that share a GPU.
+    ranks = RankGroup(x.device_mesh.get_group(x.device_mesh.ndim - 1))
+    shard = x.detach().to_local()
+    padded = shard.new_zeros(math.ceil(len(x) / ranks.size), *x.shape[1:])
+    padded[: len(shard)] = shard
+    return ranks.stack(padded).flatten(0, 1)[: len(x)]

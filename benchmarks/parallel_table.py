@@ -1,0 +1,86 @@
+"""Print the simulated comparison of docs/parallelism.md. Needs no GPU.
+
+    python benchmarks/parallel_table.py RUN_DIR [key=value ...]
+
+RUN_DIR gives the profile. Overrides apply to both models, as in parallel.rates=DIR/rates.json.
+"""
+
+import math
+import sys
+from pathlib import Path
+
+from dsv_train.configs.load import load_config
+from dsv_train.errors import UserError
+from dsv_train.parallel.cost import Demand
+from dsv_train.parallel.plan import Plan
+from dsv_train.simulation.layouts import forecast, with_layout
+from dsv_train.simulation.profile import read_profile
+from dsv_train.simulation.scenario import Clips, Scenario
+from dsv_train.simulation.timing import step_time
+
+MODELS = {"2.7B": "moviegen_2_7b", "30B": "moviegen_30b"}
+
+
+def compare(config, tokens, gpus, profile):
+    """The table's cells, for one clip on all the GPUs."""
+    for recompute in ("keep_attention", "all"):
+        scenario = Scenario(with_layout(config, gpus, 1, recompute), Clips(tokens), gpus)
+        ours = forecast(scenario, profile)
+        if ours.fits:
+            break
+    else:
+        return ["does not fit", f"{ours.memory.total / 1e9:.0f}", *[""] * 5]
+
+    heads, blocks = config.model.heads, config.model.blocks
+    head_ranks = math.gcd(heads, gpus)
+    owners = tuple(head * head_ranks // heads for head in range(heads))
+    even = [Plan(head_ranks, gpus // head_ranks, owners)] * blocks
+    everything = [Demand(demand.counts) for demand in ours.demands]
+    times = [
+        ours.dense_time.total,
+        step_time(scenario, ours.demands, even).total,
+        step_time(scenario, everything, [Plan(1, gpus, (0,) * heads)] * blocks).total,
+        ours.time.total,
+    ]
+    cells = [f"`{recompute}`", f"{ours.memory.total / 1e9:.0f}", *(f"{t:.2f}" for t in times)]
+    return [*cells, f"{times[0] / times[-1]:.2f}"]
+
+
+def main(run_dir, *overrides):
+    profile = read_profile(Path(run_dir))
+    rows, notes = [], []
+    for name, model in MODELS.items():
+        config = load_config([f"model={model}", "trainer.global_batch=1", *overrides])
+        for tokens in (2**17, 2**18, 2**19):
+            for gpus in (8, 16, 32, 64, 128):
+                rows.append(
+                    [name, f"{tokens:,}", str(gpus), *compare(config, tokens, gpus, profile)]
+                )
+        counts = [demand.counts for demand in profile.demands(config, tokens) if demand.counts]
+        kept = sum(map(sum, counts)) / max(1, len(counts)) / config.model.heads
+        density = kept * config.attention.tile_size / tokens
+        notes.append(f"{name}: {len(counts)} sparse blocks keep {density:.0%} of the keys.")
+
+    job = Scenario(config, Clips(tokens), 1).job
+    measured = ", ".join(f"{x.mean():.0%} at {n} sequence ranks" for n, x in profile.remote.items())
+    print(
+        f"Simulated seconds for one clip. Rates: {job.rates.source}.",
+        f"Network: {job.network.intra_node_gbytes:g} GB/s inside a node of "
+        f"{job.network.node_size}, {job.network.inter_node_gbytes:g} GB/s between nodes.",
+        *notes,
+        f"Share of the remote keys fetched: {measured or 'not measured, so taken as all'}.\n",
+        sep="\n",
+    )
+    titles = ["Model", "Tokens", "GPUs", "Recompute", "GB per GPU", "Dense", "Even heads"]
+    titles += ["Full gather", "Our plan", "Dense / ours"]
+    for row in (titles, ["---"] * len(titles), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    try:
+        main(*sys.argv[1:])
+    except UserError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,172 @@
+"""`dsv plan`: the layout, memory and step time of a run on a cluster, by simulation."""
+
+import shlex
+import sys
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+
+from dsv_train.configs.schema import Config
+from dsv_train.errors import UserError
+from dsv_train.kernels.selection import count_runs
+from dsv_train.parallel.cost import plan_imbalance
+from dsv_train.simulation.layouts import (
+    USABLE_MEMORY,
+    Forecast,
+    best_of,
+    forecast,
+    forecasts,
+    valid_contexts,
+)
+from dsv_train.simulation.memory import StepMemory
+from dsv_train.simulation.profile import Profile, read_profile
+from dsv_train.simulation.scenario import Clips, Scenario, find_clips
+
+_MOST_GPUS_TRIED = 1024
+
+
+def run(config: Config) -> None:
+    clips, gpus, path = find_clips(config), config.plan.gpus, config.plan.profile
+    profile = read_profile(Path(path).expanduser()) if path else Profile.unobserved()
+    options = list(forecasts(config, clips, gpus, profile))
+    if not options:
+        raise UserError(
+            f"trainer.global_batch={config.trainer.global_batch} clips of {clips.tokens} tokens "
+            f"cannot be shared among plan.gpus={gpus}. Set trainer.global_batch={gpus}."
+        )
+    best = best_of(options)
+    print(_describe_run(best, profile), _table(options, best), sep="\n\n")
+    if config.parallel.context > 1:
+        print(f"\nAs configured: {_describe_configured(config, clips, profile)}")
+    if not best.fits:
+        raise UserError(_explain_misfit(config, best, profile))
+    print(f"\n{_describe_best(best)}\n\n{_launch_line(best, sys.argv[2:])}")
+
+
+def _describe_run(best: Forecast, profile: Profile) -> str:
+    scenario, job = best.scenario, best.scenario.job
+    config, network = scenario.config, job.network
+    count = scenario.parameters
+    size = f"{count / 1e9:.1f}B" if count > 1e8 else f"{count / 1e6:.1f}M"
+    return (
+        f"Model:     {size} parameters, {config.trainer.global_batch} clips of {job.tokens:,} "
+        "tokens in a step\n"
+        f"Cluster:   {scenario.gpus} x {config.plan.memory_gb:g} GB, {network.node_size} to a "
+        f"node; {network.intra_node_gbytes:g} GB/s inside a node, "
+        f"{network.inter_node_gbytes:g} GB/s between nodes\n"
+        f"Attention: {_describe_attention(best, profile)}\n"
+        f"Rates:     {job.rates.source}\n"
+        "All times and sizes below are simulated."
+    )
+
+
+def _describe_attention(best: Forecast, profile: Profile) -> str:
+    config, job = best.scenario.config, best.scenario.job
+    counts = [demand.counts for demand in best.demands if demand.counts is not None]
+    if not counts:
+        why = "no block has a predictor that is ready and would be faster sparse"
+        return "dense" if config.attention.kind == "dense" else f"dense, because {why}"
+    density = fmean(map(fmean, counts)) / count_runs(job.tokens, job.tile_size)
+    text = f"{len(counts)} of {len(best.demands)} blocks keep {density:.0%} of the keys"
+    if config.attention.density is None and config.plan.profile:
+        text += f", by the profile of {config.plan.profile}"
+    elif config.attention.density is None:
+        text += ", the most they may; plan.profile or attention.density says better"
+    if best.scenario.gpus > 1 and not profile.remote:
+        text += "\n           A sequence split is taken to fetch every key: no share was measured."
+    return text
+
+
+def _table(options: list[Forecast], best: Forecast) -> str:
+    lines = ["context  replicas  recompute        memory/GPU        step   dense step"]
+    for option in options:
+        config = option.scenario.config
+        remark = "  does not fit" if not option.fits else "  recommended" * (option is best)
+        lines.append(
+            f"{config.parallel.context:7}{config.parallel.replicas:10}  "
+            f"{config.trainer.recompute:15}{option.memory.total / 1e9:9.1f} GB"
+            f"{option.time.total:10.2f} s{option.dense_time.total:11.2f} s{remark}"
+        )
+    return "\n".join(lines)
+
+
+def _describe_configured(config: Config, clips: Clips, profile: Profile) -> str:
+    gpus, parallel = config.plan.gpus, config.parallel
+    valid = valid_contexts(config, clips, gpus)
+    if parallel.context not in valid:
+        return (
+            f"parallel.context={parallel.context} cannot share {config.trainer.global_batch} clips "
+            f"among {gpus} GPUs. These can: {', '.join(map(str, valid))}."
+        )
+    if gpus % parallel.replicas:
+        return f"parallel.replicas={parallel.replicas} does not divide {gpus} GPUs."
+    given = forecast(Scenario(config, clips, gpus), profile)
+    return (
+        f"{' '.join(_layout_overrides(config))} takes {given.memory.total / 1e9:.1f} GB and "
+        f"{given.time.total:.2f} s{'' if given.fits else ', and does not fit'}."
+    )
+
+
+def _describe_memory(memory: StepMemory) -> str:
+    return (
+        f"{memory.state / 1e9:.1f} GB of weights, gradients and optimiser state, "
+        f"{memory.kept / 1e9:.1f} GB kept for the backward pass, "
+        f"{memory.working / 1e9:.1f} GB for the block at work"
+    )
+
+
+def _describe_best(best: Forecast) -> str:
+    time, job = best.time, best.scenario.job
+    text = (
+        f"Memory:    {_describe_memory(best.memory)}\n"
+        f"Step:      {time.attention:.2f} s in attention and its exchanges, {time.layers:.2f} s in "
+        f"other layers, {time.weights:.2f} s on the weights"
+    )
+    if job.ranks == 1:
+        return text
+    splits = Counter((plan.head_ranks, plan.sequence_ranks) for plan in best.plans).most_common()
+    listed = ", ".join(f"{heads} x {cells} in {blocks}" for (heads, cells), blocks in splits)
+    blocks = zip(best.demands, best.plans, strict=True)
+    imbalance = fmean(plan_imbalance(job, demand, plan) for demand, plan in blocks)
+    return f"{text}\nBlocks:    head x sequence ranks {listed}; load imbalance {imbalance:.2f}"
+
+
+def _explain_misfit(config: Config, least: Forecast, profile: Profile) -> str:
+    clips, gpus = least.scenario.clips, config.plan.gpus
+    fix = "Use shorter clips, a smaller model or trainer.micro_batch=1."
+    while (gpus := 2 * gpus) <= _MOST_GPUS_TRIED:
+        if any(option.fits for option in forecasts(config, clips, gpus, profile)):
+            fix = f"It fits with plan.gpus={gpus}."
+            break
+    return (
+        f"No layout fits on plan.gpus={config.plan.gpus}. The smallest takes "
+        f"{least.memory.total / 1e9:.1f} GB on each, and {USABLE_MEMORY:.0%} of plan.memory_gb="
+        f"{config.plan.memory_gb:g} can be used: {_describe_memory(least.memory)}. {fix}"
+    )
+
+
+def _layout_overrides(config: Config) -> list[str]:
+    return [
+        f"parallel.context={config.parallel.context}",
+        f"parallel.replicas={config.parallel.replicas}",
+        f"trainer.recompute={config.trainer.recompute}",
+    ]
+
+
+def _launch_line(best: Forecast, typed: list[str]) -> str:
+    """typed: the user's own overrides."""
+    config, gpus = best.scenario.config, best.scenario.gpus
+    layout = _layout_overrides(config)
+    dropped = ("plan.", *(word.partition("=")[0] + "=" for word in layout))
+    dropped += ("parallel.head_ranks=",) * (config.parallel.head_ranks is None)
+    words = shlex.join(
+        [word for word in typed if not word.lstrip("+").startswith(dropped)] + layout
+    )
+    nodes = gpus // config.plan.gpus_per_node
+    if nodes <= 1:
+        return f"torchrun --standalone --nproc-per-node={gpus} -m dsv_train train {words}"
+    return (
+        "On every node, with FIRST_NODE set to one node's name:\n"
+        f"torchrun --nnodes={nodes} --nproc-per-node={config.plan.gpus_per_node} "
+        f"--rdzv-backend=c10d --rdzv-endpoint=$FIRST_NODE:29500 -m dsv_train train {words}"
+    )

@@ -1,0 +1,16 @@
+# @package _global_
+# The paper's 30B model on 64x64x64 tokens, for 128 GPUs of 80 GB.
+defaults:
+  - override /model: moviegen_30b
+  - override /data: wan_480p
+
+data:
+  buckets: []
+  frames: 253
+  height: 1024
+  width: 1024
+  vae_tiling: true
+parallel:
+  context: 16
+plan:
+  gpus: 128

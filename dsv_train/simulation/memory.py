@@ -1,0 +1,99 @@
+"""The most memory that tensors take on one GPU during a training step."""
+
+import math
+from typing import NamedTuple
+
+from dsv_train.configs.schema import Config
+from dsv_train.parallel.cost import Demand, rank_memory
+from dsv_train.parallel.plan import Plan
+from dsv_train.simulation.profile import Profile
+from dsv_train.simulation.scenario import Clips, Scenario
+
+
+class _Tensors(NamedTuple):
+    """A count of activations: those as wide as the model, and those as wide as its MLP."""
+
+    wide: float
+    mlp: float
+
+
+class _Footprint(NamedTuple):
+    """Of a block, without what `rank_memory` counts for its attention."""
+
+    saved: _Tensors  # From its forward pass to its backward pass.
+    in_mlp: _Tensors  # Besides those, at the height of the MLP's backward pass.
+    in_attention: _Tensors  # All that is left when the backward pass reaches attention.
+
+
+_COMPILED = _Footprint(_Tensors(11, 3), _Tensors(2, 1), _Tensors(6, 0))
+_EAGER = _Footprint(_Tensors(14, 4), _Tensors(1, 2), _Tensors(7, 0))
+
+
+class StepMemory(NamedTuple):
+    """Bytes."""
+
+    state: float  # Weights, gradients, moments and the average, with FSDP's buffers.
+    kept: float  # The clips, and what the blocks keep for the backward pass.
+    working: float  # The block that is in its backward pass.
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def peak_memory(config: Config, tokens: int, *, sparse: bool = True, gpus: int = 1) -> float:
+    """What `torch.cuda.max_memory_allocated` should give for a step with every block at one stage.
+
+    Sparse heads keep attention.density, or without one the most that they may.
+    """
+    scenario = Scenario(config, Clips(tokens), gpus)
+    dense = [Demand()] * config.model.blocks
+    demands = Profile.unobserved().demands(config, tokens) if sparse else dense
+    return step_memory(scenario, demands, scenario.solve(demands)).total
+
+
+def step_memory(scenario: Scenario, demands: list[Demand], plans: list[Plan]) -> StepMemory:
+    """The backward pass frees activations and makes gradients, so it is tried at every block."""
+    config, job = scenario.config, scenario.job
+    recompute, itemsize = config.trainer.recompute, job.passes.itemsize
+    footprint = _COMPILED if config.trainer.compile else _EAGER
+    wide = scenario.rows * config.model.width * itemsize
+
+    def size(tensors: _Tensors) -> float:
+        return tensors.wide * wide + tensors.mlp * scenario.rows * config.model.mlp_size * itemsize
+
+    # Without FSDP, autocast makes a bf16 copy of each weight, which the backward pass needs.
+    casts = 2 * scenario.block_parameters * (scenario.gpus == 1 and itemsize == 2)
+    saved = size(footprint.saved) + casts
+    # Every rank holds the whole clip and its noise. Learned positions have a gradient too.
+    values = job.passes.clips * job.tokens * scenario.clips.latent_channels
+    kept = 4.0 * 2 * values * math.prod(config.model.patch)
+    kept += 2 * wide * (config.model.positions == "learned")
+
+    moments = []
+    for block, (demand, plan) in enumerate(zip(demands, plans, strict=True)):
+        attention = rank_memory(job, demand, plan.head_ranks, plan.most_heads)
+        held = attention.results + attention.inputs
+        in_mlp = saved + size(footprint.in_mlp)
+        in_attention = size(footprint.in_attention) + attention.backward
+        state = _state_bytes(scenario, finished=len(plans) - block)
+        moments.append(StepMemory(state, kept, held + max(in_mlp, in_attention)))
+        if recompute == "none":
+            kept += saved + held
+        else:
+            kept += wide + attention.results * (recompute == "keep_attention")
+    return max(moments, key=sum)
+
+
+def _state_bytes(scenario: Scenario, finished: int) -> float:
+    """finished: the blocks that have their gradients."""
+    config, block = scenario.config, scenario.block_parameters
+    copies = 3 + (config.trainer.ema_decay > 0)
+    graded = scenario.parameters if scenario.passes > 1 else finished * block
+    sharded = 4 * (copies * scenario.parameters + graded) / scenario.shards
+    if scenario.gpus == 1:
+        return sharded
+    # Gathered: what lies outside the blocks, this block and the next. Then this block's gradients,
+    # and in fp32 those of the block before, which are being reduced.
+    outside = scenario.parameters - config.model.blocks * block
+    return sharded + scenario.job.passes.itemsize * (outside + 3 * block) + 4 * block

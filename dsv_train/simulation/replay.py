@@ -1,0 +1,117 @@
+"""Times one rank's share of a plan on one device, with the real exchange code and no network."""
+
+import time
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsv_train.attention.context import ContextAttention
+from dsv_train.attention.selectors import PredictedSelector, Selector, Share
+from dsv_train.kernels.selection import count_runs
+from dsv_train.parallel.cost import Job, cell_lengths
+from dsv_train.parallel.exchange import Arrival, Link
+from dsv_train.parallel.plan import Plan
+from dsv_train.parallel.ranks import RankGroup
+from dsv_train.sparsity.config import AttentionConfig
+
+# Arrivals start this far apart in the noise, out of step with any head size, or K would equal Q.
+_STRIDE, _STARTS = 2**16 + 64, 8
+
+
+@dataclass(frozen=True)
+class Replay:
+    forward: float  # Seconds.
+    backward: float
+    remote: list[float]  # The share of the other cells' keys that each head fetched.
+
+
+@dataclass(frozen=True)
+class _LoneRank(RankGroup):
+    size: int = 1
+    rank: int = 0
+
+
+class _NoiseLink(Link):
+    """Whatever is sent, noise arrives at once. Peers ask for as many tiles as we do."""
+
+    def __init__(self, ranks: RankGroup, noise: Tensor) -> None:
+        super().__init__(ranks)
+        self._noise, self._turn = noise, 0
+
+    def launch(self, rows: Tensor, send: list[int], receive: list[int]) -> Arrival:
+        rows = rows.contiguous()
+        if not rows.is_floating_point():
+            return lambda: rows
+        self._turn = (self._turn + 1) % _STARTS
+        shape = torch.Size((sum(receive), *rows.shape[1:]))
+        arriving = self._noise.narrow(0, self._turn * _STRIDE, shape.numel()).view(shape)
+        return lambda: arriving
+
+
+def random_selector(job: Job, counts: tuple[int, ...], device: torch.device) -> PredictedSelector:
+    """On noise, every group chooses its tiles alone: the worst case for caches and for fetching."""
+    config = AttentionConfig(
+        group_size=job.group_size,
+        tile_size=job.tile_size,
+        probes=job.probes,
+        rank=job.predictor_rank,
+    )
+    shape = (2, job.heads, job.head_size, job.predictor_rank)
+    projection = torch.randn(shape, generator=torch.Generator().manual_seed(0)) / job.head_size**0.5
+    return PredictedSelector(config, projection.to(device), np.array(counts, np.int32), None)
+
+
+def replay(
+    job: Job, plan: Plan, rank: int, selector: Selector | None, device: torch.device
+) -> Replay:
+    """The clip must give every rank the same number of tokens."""
+    lengths = set(cell_lengths(job.tokens, job.ranks, 1))
+    if len(lengths) > 1:
+        raise ValueError(f"{job.tokens} tokens do not fall evenly on {job.ranks} ranks.")
+    dtype = torch.bfloat16 if job.passes.itemsize == 2 else torch.float32
+    clips, own, heads = job.passes.clips, lengths.pop(), plan.heads_of(plan.cell_of(rank)[0])
+    most = clips * job.head_size * max(len(heads) * job.tokens, job.heads * own)
+    noise = torch.randn(most + _STARTS * _STRIDE, dtype=dtype, device=device)
+    shape = (4, clips, own, job.heads, job.head_size)
+    *inputs, grad = torch.randn(shape, dtype=dtype, device=device).transpose(2, 3)
+    q, k, v = (x.requires_grad_() for x in inputs)
+    link = _NoiseLink(_LoneRank(None, job.ranks, rank), noise)
+    attend = ContextAttention(link, plan, job.tokens, device)
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    def run() -> tuple[float, float]:
+        start = now()
+        out = attend(q, k, v, selector)
+        middle = now()
+        torch.autograd.grad(out, (q, k, v), grad)
+        return middle - start, now() - middle
+
+    run()  # Compiles.
+    times = [run(), run()]
+    while len(times) < 25 and np.sum(times) < 0.2:
+        times.append(run())
+    forward, backward = map(median, zip(*times, strict=True))
+    remote = np.ones(job.heads)
+    if selector is not None and attend.splits_sequence and heads:
+        remote[heads] = _remote_shares(attend, selector, q.detach(), k.detach())
+    return Replay(forward, backward, remote.tolist())
+
+
+def _remote_shares(
+    attend: ContextAttention, selector: Selector, q: Tensor, k: Tensor
+) -> list[float]:
+    if attend.splits_heads:
+        q, k = attend.heads.to_heads(q, k)
+    sequence = attend.sequence
+    selection = selector(q, k, Share(attend.heads.heads, sequence.first_token, sequence.gather))
+    size = selection.tile_size
+    needed = selection.mask(count_runs(sequence.tokens, size)).any(2).float()
+    first, last = sequence.first_token // size, (sequence.first_token + q.shape[2]) // size
+    return torch.cat([needed[..., :first], needed[..., last:]], dim=2).mean((0, 2)).tolist()

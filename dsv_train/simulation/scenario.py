@@ -1,0 +1,119 @@
+"""The run to be simulated: a config, its clips and a number of GPUs."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from dsv_train.attention.planning import describe_job
+from dsv_train.configs.schema import Config
+from dsv_train.data.codec import check_sizes, latent_shape
+from dsv_train.data.recipe import Recipe
+from dsv_train.errors import UserError
+from dsv_train.models.config import ModelConfig
+from dsv_train.models.dit import DiT
+from dsv_train.parallel.cost import Demand, Job, Passes, cell_lengths
+from dsv_train.parallel.network import assumed_network
+from dsv_train.parallel.plan import Plan
+from dsv_train.parallel.solver import solve
+
+logger = logging.getLogger(__name__)
+
+_COMMON_VAE = {"channels": 16, "time": 4, "space": 8, "step": 4}
+
+
+class Clips(NamedTuple):
+    """The longest clips. Their channels are those of Wan's encoders unless they are known."""
+
+    tokens: int
+    latent_channels: int = 16
+    text_dim: int = 4096
+
+
+def find_clips(config: Config) -> Clips:
+    """From plan.tokens, or else from the clip sizes and the encoders' config files."""
+    if config.plan.tokens is not None:
+        return Clips(config.plan.tokens)
+    try:
+        recipe = Recipe.of(config.data, {})
+        codec, text_dim = recipe.codec, recipe.text_encoder["dim"]
+    except UserError as error:
+        # A login node often has no network, and a plan is still worth having there.
+        name = config.data.vae
+        if name is None or name.startswith(("/", ".", "~")) or Path(name).exists():
+            raise
+        logger.warning("%s\nAssuming a VAE that compresses 4x8x8; plan.tokens overrides it.", error)
+        codec, text_dim = _COMMON_VAE, Clips(1).text_dim
+    check_sizes(config.data, codec, config.model.patch)
+    grids = (config.model.token_grid(latent_shape(codec, size)) for size in config.data.sizes)
+    return Clips(max(map(math.prod, grids)), codec["channels"], text_dim)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    config: Config
+    clips: Clips
+    gpus: int
+
+    @property
+    def clips_per_rank(self) -> int:
+        return self.config.trainer.global_batch * self.config.parallel.context // self.gpus
+
+    @property
+    def passes(self) -> int:
+        """In a step."""
+        return math.ceil(self.clips_per_rank / self.config.trainer.micro_batch)
+
+    @property
+    def shards(self) -> int:
+        return self.gpus // self.config.parallel.replicas
+
+    @cached_property
+    def job(self) -> Job:
+        config, trainer = self.config, self.config.trainer
+        clips = min(trainer.micro_batch, self.clips_per_rank)
+        passes = Passes(clips, 4 if trainer.precision == "fp32" else 2, trainer.recompute)
+        network = assumed_network(config.parallel, config.plan.gpus_per_node)
+        return describe_job(
+            config.parallel, config.model, config.attention, network, passes, self.clips.tokens
+        )
+
+    @property
+    def rows(self) -> int:
+        """Tokens on the fullest rank in a pass, outside attention."""
+        return self.job.passes.clips * max(cell_lengths(self.job.tokens, self.job.ranks, 1))
+
+    @property
+    def block_parameters(self) -> int:
+        return _count_parameters(self.config.model, self.clips)[0]
+
+    @property
+    def parameters(self) -> int:
+        block, others = _count_parameters(self.config.model, self.clips)
+        return self.config.model.blocks * block + others
+
+    def solve(self, demands: list[Demand]) -> list[Plan]:
+        """Each block's plan, as the trainer would make it."""
+        parallel = self.config.parallel
+        memory = parallel.attention_memory(self.config.plan.memory_gb * 1e9)
+        plans: list[Plan] = []
+        for demand in demands:
+            first = demands.index(demand)
+            known = first < len(plans)
+            plans.append(
+                plans[first] if known else solve(self.job, demand, memory, parallel.head_ranks)
+            )
+        return plans
+
+
+@cache
+def _count_parameters(config: ModelConfig, clips: Clips) -> tuple[int, int]:
+    """In one block, and outside the blocks."""
+    with torch.device("meta"):
+        model = DiT(replace(config, blocks=1), clips.latent_channels, clips.text_dim)
+    block = sum(parameter.numel() for parameter in model.blocks.parameters())
+    return block, sum(parameter.numel() for parameter in model.parameters()) - block

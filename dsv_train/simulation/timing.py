@@ -1,0 +1,60 @@
+"""The time of a training step."""
+
+from typing import NamedTuple
+
+from dsv_train.parallel.cost import Demand, plan_seconds
+from dsv_train.parallel.plan import Plan
+from dsv_train.simulation.scenario import Scenario
+
+# Reads and writes between the products of a compiled forward pass, of tensors as wide as the model
+# and as wide as its MLP. Counted from the block's code; eager code makes about three times as many.
+_WIDE_TRIPS, _MLP_TRIPS, _EAGER_FACTOR = 24, 3, 3
+_UPDATE_BYTES = 52  # For each parameter: clipping, AdamW and the moving average.
+
+
+class StepTime(NamedTuple):
+    """Seconds."""
+
+    attention: float  # With its exchanges.
+    layers: float  # The rest of the blocks.
+    weights: float  # FSDP's traffic that computation does not hide, and the update.
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def step_time(scenario: Scenario, demands: list[Demand], plans: list[Plan]) -> StepTime:
+    job, layers, traffic = scenario.job, _layer_seconds(scenario), _fsdp_seconds(scenario)
+    attention = [plan_seconds(job, *block) for block in zip(demands, plans, strict=True)]
+    # The first block's weights and its gradients have nothing to hide behind.
+    exposed = traffic + sum(max(0, traffic - layers - seconds) for seconds in attention)
+    update = _UPDATE_BYTES * scenario.parameters / scenario.shards * job.rates.copied_byte
+    passes = scenario.passes
+    return StepTime(
+        passes * sum(attention), passes * len(plans) * layers, passes * exposed + update
+    )
+
+
+def _layer_seconds(scenario: Scenario) -> float:
+    config, job = scenario.config, scenario.job
+    width = config.model.width
+    # The text's keys and values are not computed for each token, but its attention is.
+    flops = 2 * (scenario.block_parameters - 2 * width**2) + 4 * config.data.text_tokens * width
+    moved = (_WIDE_TRIPS * width + _MLP_TRIPS * config.model.mlp_size) * job.passes.itemsize
+    moved *= 1 if config.trainer.compile else _EAGER_FACTOR
+    forward = scenario.rows * (flops * job.rates.matmul_flop + moved * job.rates.copied_byte)
+    return forward * (job.passes.forwards + 2)
+
+
+def _fsdp_seconds(scenario: Scenario) -> float:
+    """For a block: two gathers of its weights, and the reduction of its gradients in fp32."""
+    network, shards = scenario.job.network, scenario.shards
+    replicas = scenario.config.parallel.replicas
+    near, far = network.intra_node_gbytes * 1e9, network.inter_node_gbytes * 1e9
+    # NCCL's rings leave a node through all of its links at once.
+    speed = near if shards <= network.node_size else min(near, far * network.node_size)
+    sharded = (2 * scenario.job.passes.itemsize + 4) * (shards - 1) / shards / speed
+    between = near if scenario.gpus <= network.node_size else far
+    replicated = 2 * 4 * (replicas - 1) / replicas / shards / between
+    return scenario.block_parameters * (sharded + replicated)

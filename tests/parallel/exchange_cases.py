@@ -1,0 +1,120 @@
+"""One block's attention under a given plan, beside masked attention over the whole clip."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from dsv_train.attention.context import ContextAttention
+from dsv_train.attention.selectors import PredictedSelector, Share
+from dsv_train.kernels.attention import sparse_attention_reference
+from dsv_train.kernels.selection import count_runs
+from dsv_train.parallel import plan as plans
+from dsv_train.parallel.exchange import Link
+from dsv_train.parallel.mesh import Mesh
+from dsv_train.parallel.plan import Plan, token_bounds
+from dsv_train.parallel.ranks import RankGroup
+from dsv_train.parallel.survey import Survey
+from dsv_train.sparsity.config import AttentionConfig
+
+
+@dataclass(frozen=True)
+class Case:
+    plan: Plan
+    tokens: int
+    densities: tuple | None  # Of each head. None is dense.
+    clips: int = 1
+    head_size: int = 16
+    config: AttentionConfig = AttentionConfig(rank=8)  # noqa: RUF009
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
+    recompute: bool = False
+    in_parts: bool = True
+
+    @property
+    def counts(self):
+        if self.densities is None:
+            return None
+        tiles = count_runs(self.tokens, self.config.tile_size)
+        return tuple(max(2, round(density * tiles)) for density in self.densities)
+
+    def inputs(self):
+        """q, k, v and the output's gradient, laid out as the model has them, and the selector."""
+        generator, heads = torch.Generator().manual_seed(0), len(self.plan.owners)
+        shape = (4, self.clips, self.tokens, heads, self.head_size)
+        tensors = torch.randn(shape, generator=generator).to(self.device, self.dtype)
+        if self.counts is None:
+            return tensors.transpose(2, 3), None
+        # Picking channels rounds nothing, so a near tie cannot fall two ways on two splits.
+        order = torch.rand(2, heads, self.head_size, generator=generator).argsort()
+        projection = torch.eye(self.head_size)[order][..., : self.config.rank].to(self.device)
+        counts = np.array(self.counts, dtype=np.int32)
+        return tensors.transpose(2, 3), PredictedSelector(self.config, projection, counts, None)
+
+
+def whole_clip(case):
+    """The output and the gradients of q, k and v, in at least fp32, and the selection."""
+    (*inputs, grad), selector = case.inputs()
+    selection = selector and selector(*inputs[:2], Share())
+    q, k, v = inputs = [x.float().requires_grad_() for x in inputs]
+    if selection is None:
+        out = (q @ k.mT * case.head_size**-0.5).softmax(-1) @ v
+    else:
+        out = sparse_attention_reference(q, k, v, selection)
+    results = torch.stack([out.detach(), *torch.autograd.grad(out, inputs, grad.float())])
+    return results.cpu(), selection
+
+
+def on_this_rank(case, exchange_alone=False):
+    """This rank's part of the same, the bytes that it sent, and the surveyed remote shares."""
+    plans.QUERIES_PER_PART = 1 if case.in_parts else 2**30
+    ranks, device = RankGroup(dist.group.WORLD), torch.device(case.device)
+    start, stop = token_bounds(case.tokens, ranks.size)[ranks.rank : ranks.rank + 2]
+    tensors, selector = case.inputs()
+    *inputs, grad = tensors[:, :, :, start:stop]
+    inputs = [x.requires_grad_() for x in inputs]
+
+    link = Link(ranks)
+    attend = ContextAttention(link, case.plan, case.tokens, device)
+    if exchange_alone:
+        attend.splits_heads = attend.splits_sequence = True
+
+    def block(*inputs):
+        # As in the model, something after attention needs its output in the backward pass.
+        return attend(*inputs, selector) * torch.ones((), device=device, requires_grad=True)
+
+    run = partial(checkpoint, block, use_reentrant=False) if case.recompute else block
+    out = run(*inputs)
+    results = torch.stack([out.detach(), *torch.autograd.grad(out, inputs, grad)])
+    surveyed = selector and case.plan.sequence_ranks > 1 and _survey(case, ranks, selector, inputs)
+    return results.cpu(), link.bytes_sent, surveyed
+
+
+def _survey(case, ranks, selector, inputs):
+    """Of the first clip."""
+    mesh = Mesh(torch.device(case.device), ranks, ranks)
+    survey = Survey(mesh, 1, len(case.plan.owners))
+    exchange = survey.exchange(case.tokens)
+    share = Share(None, exchange.first_token, exchange.gather)
+    survey.record(0, exchange, selector(inputs[0][:1], inputs[1][:1], share))
+    return {cells: tuple(shares[0]) for cells, shares in survey.collect()[1].items()}
+
+
+def run_cases(cases):
+    return [on_this_rank(case) for case in cases]
+
+
+def check_results(case, parts):
+    """parts: each rank's output and gradients."""
+    expected, _ = whole_clip(case)
+    found = torch.cat(parts, dim=3)
+    assert found.dtype == case.dtype
+    if case.dtype == torch.float32:
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+        return
+    # For each tensor, clip and head. One rounding to bf16 is 2e-3, and a result has a few.
+    errors = (found - expected).norm(dim=(3, 4)) / expected.norm(dim=(3, 4))
+    assert errors.max() < 1e-2

@@ -1,0 +1,120 @@
+"""Every kind of plan computes whole-clip attention, and sends the bytes that were predicted."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from dsv_train.parallel.config import ParallelConfig, divisors
+from dsv_train.parallel.cost import Demand, Passes, plan_bytes
+from dsv_train.parallel.mesh import build_mesh
+from dsv_train.parallel.network import measured_network
+from dsv_train.parallel.plan import Plan, token_bounds
+from dsv_train.parallel.rows import take_rows
+from dsv_train.sparsity.config import AttentionConfig
+from tests.parallel.exchange_cases import Case, check_results, run_cases, whole_clip
+from tests.parallel.jobs import make_job
+from tests.ranks import run_on_ranks
+
+DENSITIES = (0.1, 0.6, 0.2, 0.35, 0.1)
+SINGLE_KEYS = AttentionConfig(group_size=32, tile_size=1, probes=1, keep_own=False, rank=8)
+
+
+def cases_for(ranks):
+    """Random owners leave some ranks with several heads and others with none."""
+    random, tokens, cases = np.random.default_rng(ranks), 128 * (ranks + 1) + 37, []
+    for head_ranks in divisors(ranks):
+        for inside in (True, False) if 1 < head_ranks < ranks else (True,):
+            owners = tuple(random.integers(head_ranks, size=len(DENSITIES)).tolist())
+            plan = Plan(head_ranks, ranks // head_ranks, owners, inside)
+            idle = Plan(head_ranks, ranks // head_ranks, (head_ranks - 1,) * 2, inside)
+            cases += [
+                Case(plan, tokens, None, clips=2),
+                Case(plan, tokens, DENSITIES, recompute=True),
+                Case(plan, tokens - 37, DENSITIES, clips=2, in_parts=False),
+                Case(plan, tokens, DENSITIES, clips=2, dtype=torch.bfloat16),
+                Case(idle, tokens, None, recompute=True),
+                Case(idle, tokens, (0.02, 0.1), config=SINGLE_KEYS),
+            ]
+    return [*cases, Case(Plan(ranks, 1, (1, 0, 1, 1, 0)), 131, DENSITIES, clips=2)]
+
+
+@pytest.fixture(scope="module", params=[2, 3, 4, pytest.param(8, marks=pytest.mark.slow)])
+def runs(request):
+    """Each case with its ranks' results, bytes and surveys."""
+    cases = cases_for(request.param)
+    by_case = zip(*run_on_ranks(request.param, run_cases, cases), strict=True)
+    return [(case, *zip(*ranks, strict=True)) for case, ranks in zip(cases, by_case, strict=True)]
+
+
+def remote_shares(case, selection, cells):
+    """[B, H], from the mask of every query against every key."""
+    ranks = case.plan.head_ranks * case.plan.sequence_ranks
+    mask, keys = selection.token_mask(case.tokens, case.tokens), 0
+    for start, stop in pairwise(token_bounds(case.tokens, ranks)[:: ranks // cells]):
+        needed = mask[:, :, start:stop].any(2)
+        needed[..., case.tokens - case.tokens % selection.tile_size :] = True
+        keys += needed[..., :start].sum(2) + needed[..., stop:].sum(2)
+    return keys.double() / ((cells - 1) * case.tokens)
+
+
+def test_outputs_and_gradients_match_the_whole_clip(runs):
+    for case, results, _, _ in runs:
+        check_results(case, results)
+
+
+def test_survey_measures_the_union_for_every_split(runs):
+    partial = 0
+    for case, _, _, surveys in runs:
+        if surveys[0]:
+            _, selection = whole_clip(case)
+            assert all(survey == surveys[0] for survey in surveys)
+            assert list(surveys[0]) == divisors(len(surveys))[1:]
+            for cells, shares in surveys[0].items():
+                assert list(shares) == remote_shares(case, selection, cells)[0].tolist()
+                partial += min(shares) < 1
+    assert partial
+
+
+def test_predicted_bytes_equal_counted_bytes(runs):
+    for case, _, sent, _ in runs:
+        config, cells, remote = case.config, case.plan.sequence_ranks, {}
+        if case.counts is not None and cells > 1:
+            remote[cells] = remote_shares(case, whole_clip(case)[1], cells).mean(0).tolist()
+        job = make_job(
+            case.tokens,
+            len(sent),
+            len(case.plan.owners),
+            case.head_size,
+            passes=Passes(case.clips, case.dtype.itemsize, "all" if case.recompute else "none"),
+            tile_size=config.tile_size,
+            predictor_rank=config.rank,
+        )
+        assert plan_bytes(job, Demand(case.counts, remote), case.plan) == sum(sent), case
+
+
+def test_returning_gradients_are_added_in_fp32():
+    """In bf16, 256 + 1 is 256."""
+    rows = torch.zeros(1, 4, dtype=torch.bfloat16, requires_grad=True)
+    taken = take_rows(rows, torch.zeros(65, dtype=torch.int64), [1] * 65)
+    taken.backward(torch.tensor([256.0] + [1.0] * 64).bfloat16()[:, None].expand(-1, 4))
+    assert rows.grad.tolist() == [[320] * 4]
+
+
+def measure_networks():
+    mesh = build_mesh(ParallelConfig(context=2), torch.device("cpu"))
+    given = ParallelConfig(context=2, intra_node_gbytes=7.0)
+    return [measured_network(ParallelConfig(context=2), size, mesh) for size in (1, 2)] + [
+        measured_network(given, 2, mesh)
+    ]
+
+
+def test_ranks_agree_on_the_bandwidths_that_the_config_leaves_open():
+    first, second = run_on_ranks(2, measure_networks)
+    assert first == second
+    apart, together, given = first
+    # A measurement is a power of the root of 2, which no assumed figure is.
+    assert apart.intra_node_gbytes == 300 and apart.inter_node_gbytes != 20
+    assert together.intra_node_gbytes != 300 and together.inter_node_gbytes == 20
+    assert given.intra_node_gbytes == 7

@@ -1,0 +1,109 @@
+"""The sharding and exchange code with the Triton kernels, as far as one GPU can show it."""
+
+import os
+from dataclasses import replace
+from datetime import timedelta
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from dsv_train.attention.context import ContextAttention
+from dsv_train.parallel.exchange import Link
+from dsv_train.parallel.mesh import Mesh
+from dsv_train.parallel.plan import Plan
+from dsv_train.parallel.ranks import RankGroup
+from dsv_train.sparsity.config import AttentionConfig
+from tests.parallel.exchange_cases import Case, check_results, on_this_rank, run_cases
+from tests.parallel.training_cases import DSV, Run, check_outcomes, train, train_all
+from tests.small_runs import small_trainer
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NCCL = "cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo"
+# Adam makes a full step of a gradient that is only rounding, and a GPU's rounding varies.
+RUN = Run((*DSV, "optimizer.lr=1e-6"), device=DEVICE)
+KEEP = "trainer.recompute=keep_attention"
+
+
+def cases_for(plan):
+    """In the large models' dtype and head size, so that their kernels run."""
+    densities = (0.15, 0.6, 0.3)
+    case = Case(plan, 1317, densities, 1, 128, AttentionConfig(), torch.bfloat16, DEVICE)
+    return [case, replace(case, clips=2, recompute=True), replace(case, densities=None)]
+
+
+def launch(folder, ranks, backend, function, *arguments):
+    """Each rank's result. Spawned, because a forked process cannot use CUDA."""
+    torch.multiprocessing.spawn(_run_rank, (ranks, folder, backend, function, arguments), ranks)
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(ranks)]
+
+
+def _run_rank(rank, ranks, folder, backend, function, arguments):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
+    torch.set_num_threads(1)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
+        torch.cuda.init()
+    store = dist.FileStore(str(folder / "store"), ranks)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=2)
+    )
+    torch.save(function(*arguments), folder / f"{rank}.pt")
+    # No rank may close its connections while another still reads from them.
+    dist.all_reduce(torch.zeros(1))
+    dist.destroy_process_group()
+
+
+def exchange_with_itself(cases):
+    return [on_this_rank(case, exchange_alone=True)[0] for case in cases]
+
+
+def test_exchanges_under_nccl(tmp_path):
+    cases = cases_for(Plan(1, 1, (0, 0, 0)))
+    (results,) = launch(tmp_path, 1, NCCL, exchange_with_itself, cases)
+    for case, result in zip(cases, results, strict=True):
+        check_results(case, [result])
+
+
+def test_exchanges_between_two_ranks_on_one_gpu(tmp_path):
+    head_wise = cases_for(Plan(2, 1, (0, 1, 0)))
+    idle_rank = cases_for(Plan(2, 1, (1, 1, 1)))[::2]
+    cases = [*head_wise, *idle_rank, *cases_for(Plan(1, 2, (0, 0, 0)))]
+    by_case = zip(*launch(tmp_path, 2, "gloo", run_cases, cases), strict=True)
+    for case, ranks in zip(cases, by_case, strict=True):
+        check_results(case, [results for results, *_ in ranks])
+
+
+def build_sharded_alone(*overrides, data, device):
+    """One rank shards and exchanges nothing unless it is made to."""
+    world, here = RankGroup(dist.group.WORLD), torch.device(device)
+    mesh = Mesh(here, world, world, dist.init_device_mesh(device, (1,)))
+    with patch("tests.small_runs.build_mesh", return_value=mesh):
+        trainer = small_trainer(*overrides, data=data, device=device)
+    assert all(isinstance(parameter, DTensor) for parameter in trainer.model.parameters())
+    for module in trainer.attention.modules:
+        module.context = ContextAttention(Link(world), Plan(1, 1, (0, 0, 0)), 630, here)
+        module.context.splits_heads = module.context.splits_sequence = True
+    return trainer
+
+
+def train_alone_and_sharded():
+    return train(RUN), train(replace(RUN, layout=(KEEP,)), build_sharded_alone)
+
+
+def test_fsdp_and_exchanges_under_nccl_match_plain_training(tmp_path):
+    ((alone, sharded),) = launch(tmp_path, 1, NCCL, train_alone_and_sharded)
+    check_outcomes([sharded], alone)
+
+
+def test_training_on_two_ranks_on_one_gpu_matches_one_rank(tmp_path):
+    layouts = [("parallel.context=2", f"parallel.head_ranks={n}", KEEP) for n in (2, 1)]
+    runs = [replace(RUN, layout=layout) for layout in layouts]
+    by_run = zip(*launch(tmp_path, 2, "gloo", train_all, runs), strict=True)
+    alone = train(RUN)
+    for outcomes in by_run:
+        check_outcomes(outcomes, alone)

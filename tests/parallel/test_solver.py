@@ -1,0 +1,172 @@
+"""The solver against exhaustive search, and the cost model against sums done by hand."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pytest
+
+from dsv_train.errors import UserError
+from dsv_train.parallel.config import ParallelConfig, divisors
+from dsv_train.parallel.cost import (
+    Demand,
+    Passes,
+    plan_imbalance,
+    plan_seconds,
+    rank_memory,
+    split_costs,
+)
+from dsv_train.parallel.network import Network
+from dsv_train.parallel.plan import Plan
+from dsv_train.parallel.planner import Planner
+from dsv_train.parallel.rates import Rates, Work, load_rates
+from dsv_train.parallel.solver import least_memory, plan_memory, solve
+from tests.parallel.jobs import make_job
+
+TOKENS = 2**17
+
+
+def random_problem(seed):
+    random = np.random.default_rng(seed)
+    ranks = int(random.choice([2, 3, 4, 6]))
+    heads = int(random.integers(2, 7 if ranks == 6 else 9))
+    speeds = 10 ** random.uniform([1, 0], [2.6, 1.5])
+    network = Network(int(random.choice([2, 3, 8])), *speeds.tolist())
+    job = make_job(int(random.integers(2**14, 2**18)), ranks, heads, network=network)
+    counts = np.ceil(random.uniform(0.02, 0.5, heads) * job.tokens / 64).astype(int)
+    remote = {cells: tuple(random.uniform(0.1, 1, heads)) for cells in divisors(ranks)[1:]}
+    demand = Demand(tuple(counts.tolist()), remote)
+    return job, demand, least_memory(job, demand, None) * random.choice([1, 1.5, 3, np.inf])
+
+
+def exhaustive_seconds(job, demand, memory):
+    best = np.inf
+    for ranks, inside in product(divisors(job.ranks), (True, False)):
+        costs = split_costs(job, demand, ranks, inside)
+        fits = [sum(rank_memory(job, demand, ranks, n)) <= memory for n in range(job.heads + 1)]
+        owners = np.indices([ranks] * job.heads).reshape(job.heads, -1).T
+        owned = owners[:, None] == np.arange(ranks)[:, None]  # [assignments, ranks, H]
+        counts = owned.sum(2)
+        seconds = (owned @ costs.by_head + np.take(costs.by_count, counts)).max(1)
+        best = seconds[np.take(fits, counts).all(1)].min(initial=best)
+    return best
+
+
+def test_solver_is_within_two_percent_of_exhaustive_search():
+    splits = set()
+    for seed in range(120):
+        job, demand, memory = random_problem(seed)
+        plan = solve(job, demand, memory)
+        assert plan_memory(job, demand, plan) <= memory
+        ratio = plan_seconds(job, demand, plan) / exhaustive_seconds(job, demand, memory)
+        assert 1 - 1e-9 < ratio < 1.02, seed
+        splits.add((plan.head_ranks > 1, plan.sequence_ranks > 1))
+    assert len(splits) == 3
+
+
+def test_heads_are_dealt_better_than_longest_first():
+    """That gives 3+2+2 against 3+2."""
+    job, demand = make_job(TOKENS, 2, 5), Demand((600, 600, 400, 400, 400))
+    plan = solve(job, demand, head_ranks=2)
+    assert plan.owners == (0, 0, 1, 1, 1)
+    assert plan_imbalance(job, demand, plan) == 1
+    assert plan_imbalance(job, demand, Plan(2, 1, (0, 1, 0, 1, 0))) == pytest.approx(7 / 6)
+
+
+def test_one_costly_head_is_split_by_sequence():
+    job = make_job(TOKENS, 4, 4)
+    assert solve(job, Demand((200,) * 4)).head_ranks == 4
+    assert solve(job, Demand((1000, 100, 100, 100))).sequence_ranks > 1
+
+
+def test_the_heavier_traffic_stays_inside_a_node():
+    job = make_job(TOKENS, 16, 2)
+    everything, nothing = (Demand((200, 200), {8: (share, share)}) for share in (1.0, 0.0))
+    assert not solve(job, everything, head_ranks=2).heads_inside
+    assert solve(job, nothing, head_ranks=2).heads_inside
+
+
+def test_a_memory_cap_limits_the_heads_of_a_rank():
+    job, demand = make_job(TOKENS, 2, 6), Demand((1500,) + (200,) * 5)
+    assert solve(job, demand, head_ranks=2).most_heads == 5
+    assert solve(job, demand, sum(rank_memory(job, demand, 2, 4)), 2).most_heads == 4
+    assert solve(job, demand, 1, 2).most_heads == 3
+
+
+def test_a_clip_too_short_to_split_by_sequence_runs_head_wise():
+    assert solve(make_job(384, 4, 2), Demand(), head_ranks=1).head_ranks == 4
+    assert solve(make_job(385, 4, 2), Demand(), head_ranks=1).head_ranks == 1
+
+
+@pytest.mark.parametrize("recompute, runs", [("none", 1), ("keep_attention", 1), ("all", 2)])
+def test_seconds_of_two_ranks_by_hand(recompute, runs):
+    rates = Rates("", Work(sparse_flops=1e-12), Work(sparse_flops=3e-12), 0, 0)
+    job = make_job(4096, 2, 3, network=Network(1, 99, 1e-3), passes=Passes(1, 2, recompute))
+    job, demand = replace(job, rates=rates), Demand((8, 4, 4), {2: (0.5, 0.5, 0.5)})
+    trips = 2 if recompute == "none" else 3
+    compute = 4 * 128 * 4096 * 8 * 64 * (runs + 3) * 1e-12
+    # The rank with two heads takes half of their q, k and v, and returns half of their output.
+    traded = trips * 4 * 2 * 2048 * 256 / 1e6
+    assert plan_seconds(job, demand, Plan(2, 1, (0, 1, 1))) == pytest.approx(
+        compute + traded, abs=1e-3
+    )
+    fetched = 3 * (trips * 2 * 1024 * 256 + (trips - 1) * (2048 * 32 + 32)) / 1e6
+    assert plan_seconds(job, demand, Plan(1, 2, (0, 0, 0))) == pytest.approx(
+        compute + fetched, abs=1e-3
+    )
+
+
+def make_planner(**config):
+    config = ParallelConfig(context=2, **config)
+    return Planner(config, partial(make_job, ranks=2, heads=4), config.attention_memory(np.inf))
+
+
+def test_a_plan_changes_only_when_the_gain_is_worth_it():
+    planner = make_planner(head_ranks=2)
+    first = planner.review(0, TOKENS, (1000, 1000, 960, 960))
+    slightly = tuple(1000 if owner == 0 else 960 for owner in first.owners)
+    assert solve(planner.job(TOKENS), Demand(slightly), head_ranks=2) != first
+    assert planner.review(0, TOKENS, slightly) == first
+    much = tuple(1000 if owner == 0 else 500 for owner in first.owners)
+    changed = planner.review(0, TOKENS, much)
+    assert plan_imbalance(planner.job(TOKENS), Demand(much), changed) == 1
+    assert planner.plan(0, TOKENS, much) == changed
+
+
+def test_measured_shares_can_change_the_split():
+    job = partial(make_job, ranks=2, heads=4, network=Network(1, 300, 5))
+    planner = Planner(ParallelConfig(context=2), job, np.inf)
+    assert planner.review(0, TOKENS, (100,) * 4).head_ranks == 2
+    planner.absorb(TOKENS, {2: np.full((1, 4), 0.05)})
+    assert planner.review(0, TOKENS, (100,) * 4).head_ranks == 1
+    assert planner.review(0, 2 * TOKENS, (100,) * 4).head_ranks == 2
+
+
+def test_a_planner_resumes_exactly():
+    random = np.random.default_rng(0)
+    unbroken, resumed = make_planner(), make_planner()
+    for _ in range(40):
+        saved, resumed = json.dumps(resumed.to_json()), make_planner()
+        resumed.load_json(json.loads(saved))
+        shares, counts = random.random((1, 4)), tuple(random.integers(400, 460, 4).tolist())
+        for planner in (unbroken, resumed):
+            planner.absorb(TOKENS, {2: shares})
+        assert resumed.review(0, TOKENS, counts) == unbroken.review(0, TOKENS, counts)
+    assert resumed.to_json() == unbroken.to_json()
+
+
+def test_an_impossible_memory_cap_is_refused_with_one_that_works():
+    with pytest.raises(UserError, match=r"parallel\.attention_memory_gb=0\.01") as caught:
+        make_planner(attention_memory_gb=0.01).check_memory(TOKENS)
+    enough = float(str(caught.value).split("Set it to ")[1].split()[0])
+    make_planner(attention_memory_gb=enough).check_memory(TOKENS)
+
+
+@pytest.mark.parametrize("text", [None, "", "[]", "{}", '{"head_sizes": {"128": {"forward": 1}}}'])
+def test_a_bad_calibration_file_is_refused(tmp_path, text):
+    if text is not None:
+        (tmp_path / "rates.json").write_text(text)
+    with pytest.raises(UserError, match=r"parallel\.rates=.* is not a calibration file"):
+        load_rates(str(tmp_path / "rates.json"), 128)
