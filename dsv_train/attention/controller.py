@@ -44,12 +44,18 @@ class AttentionController:
         self.stages = Stages(config, model.blocks, model.heads, limits)
         shared = mesh.context.size > 1
         self.planning = Planning(parallel, model, config, mesh, limits) if shared else None
-        self._step = 0
+        self._step, self._observing = 0, False
         self._lengths: list[int] = []
 
     def begin_step(self, step: int) -> None:
         self._step, self._lengths = step, []
         self.stages.advance(step)
+        wanted = not self.stages.futile or step <= max(1, self.config.warmup_steps)
+        self._observing = wanted and is_observed(self.config, step)
+        if not wanted:
+            # So that such a run costs no more than attention=dense.
+            for module in self.modules:
+                module.tap = None
         if self.planning is not None:
             self.planning.begin_step(step, self.stages.limits, self.stages.counts)
 
@@ -75,7 +81,7 @@ class AttentionController:
                     selector = self._selector(block, whole, kept.counts)
                     self.planning.survey(block, whole.total, module.context, first_clip, selector)
 
-        if self.observer and first_clip is not None and is_observed(self.config, self._step):
+        if self.observer and first_clip is not None and self._observing:
             generator = torch.Generator().manual_seed(hash((self.seed, self._step)))
             centres = _centres(whole, self.config)
             sample = draw_sample(
@@ -89,7 +95,7 @@ class AttentionController:
         ran = self.stages.metrics(self._lengths)
         if self.planning is not None:
             ran |= self.planning.end_step(sound)
-        if not (self.observer and sound and is_observed(self.config, self._step)):
+        if not (self.observer and sound and self._observing):
             return ran
         self.stages.absorb(*self.observer.learn())
         # Losses and masses are the newest; the sparsity stays what this step ran with.

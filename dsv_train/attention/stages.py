@@ -28,6 +28,9 @@ class Stages:
         self.config, self.limits, self.longest = config, limits, max(limits)
         self._hindrances: list[Hindrance | None] = [None] * blocks
         self._set_states([BlockState.unobserved(heads)] * blocks)
+        least = budget(config, np.ones_like(self.states[0].profiles), self.longest).density
+        # Whatever the predictors may learn, the dispatcher would keep every block dense.
+        self.futile = least > limits[self.longest].density
 
     def absorb(self, losses: list[float], profiles: np.ndarray, tokens: int) -> None:
         # A short clip, such as an image, says little about the long ones that cost the time.

@@ -24,6 +24,9 @@ from dsv_train.sparsity.schedule import DensityLimit
 logger = logging.getLogger(__name__)
 
 _CPU_DENSITY = 0.75
+# With fewer values than this in a block's Q, a run is a trial, as the default one is. Its attention
+# takes microseconds either way, and it is more use showing what a larger run would do.
+_TRIAL_VALUES = 2**19
 _INDEX_MEMORY_SHARE = 0.1
 # Past this many tokens in all heads the GPU is full, and more heads only take longer to time.
 _MOST_TIMED_TOKENS = 2**19
@@ -41,14 +44,24 @@ class Workload:
     dtype: torch.dtype
 
 
-def density_limit(
+def density_limits(
+    config: AttentionConfig, works: list[Workload], selections_held: int, device: torch.device
+) -> dict[int, DensityLimit]:
+    """For each clip length. selections_held: the blocks that keep their indices for backward."""
+    if config.dispatch == "always" or config.kind == "dense":
+        fixed = DensityLimit(math.inf, "")
+    elif device.type != "cuda":
+        fixed = DensityLimit(_CPU_DENSITY, "above it dense attention is the faster on a CPU")
+    elif all(work.tokens * work.heads * work.head_size < _TRIAL_VALUES for work in works):
+        fixed = DensityLimit(_CPU_DENSITY, "a run this small is not timed, and takes a CPU's limit")
+    else:
+        return {work.tokens: _gpu_limit(config, work, selections_held, device) for work in works}
+    return {work.tokens: fixed for work in works}
+
+
+def _gpu_limit(
     config: AttentionConfig, work: Workload, selections_held: int, device: torch.device
 ) -> DensityLimit:
-    """selections_held: how many blocks keep their indices until the backward pass."""
-    if config.dispatch == "always" or config.kind == "dense":
-        return DensityLimit(math.inf, "")
-    if device.type != "cuda":
-        return DensityLimit(_CPU_DENSITY, "above it dense attention is the faster on a CPU")
     memory = torch.cuda.get_device_properties(device).total_memory
     fits = density_that_fits(config, work, selections_held, memory)
     crossover = _cached_crossover(config, work, min(fits, 1), device)

@@ -62,22 +62,21 @@ def hindrance(
     """What keeps the block from being sparse in this step, if anything does."""
     if step <= config.warmup_steps:
         return Hindrance("warm-up", f"warming up (attention.warmup_steps={config.warmup_steps})")
-    if config.kind == "dsv":
-        if state.predictor_loss is None:
-            return Hindrance("warm-up", "its predictor is not measured yet")
-        bar = config.threshold * (_RELEASE_LOSS_RATIO if state.sparse else 1)
-        if not state.predictor_loss < bar:
-            return Hindrance(
-                "predictor",
-                f"its predictor loss is {state.predictor_loss:.3g}, not under {bar:.3g} "
-                f"(attention.threshold={config.threshold})",
-            )
+    if config.kind == "dsv" and state.predictor_loss is None:
+        return Hindrance("warm-up", "its predictor is not measured yet")
     settled = state.sparse or config.density is not None
     bar = limit.density * (1 if settled else _ENTRY_DENSITY_RATIO)
     if density > bar:
         return Hindrance(
             "density",
             f"it needs {density:.0%} of the keys, and the limit is {bar:.0%}: {limit.cause} "
-            "(attention.dispatch=auto)",
+            "(attention.dispatch=always overrules this)",
+        )
+    bar = config.threshold * (_RELEASE_LOSS_RATIO if state.sparse else 1)
+    if config.kind == "dsv" and not (state.predictor_loss or 0) < bar:
+        return Hindrance(
+            "predictor",
+            f"its predictor loss is {state.predictor_loss:.3g}, not under {bar:.3g} "
+            f"(attention.threshold={config.threshold})",
         )
     return None

@@ -13,7 +13,7 @@ from dsv_train.errors import UserError
 from dsv_train.models.dit import DiT
 from dsv_train.parallel.fsdp import fill, shard
 from dsv_train.parallel.mesh import Mesh
-from dsv_train.sparsity.dispatcher import Workload, density_limit
+from dsv_train.sparsity.dispatcher import Workload, density_limits
 from dsv_train.sparsity.schedule import DensityLimit
 from dsv_train.training.blocks import wrap_blocks
 from dsv_train.training.optimizer import WeightAverage, build_optimizer
@@ -54,7 +54,7 @@ def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
             f"parallel.context={mesh.context.size} is more than the {lengths[0]} tokens of the "
             "smallest clips. Lower it, or raise data.height and data.width."
         )
-    limits = _density_limits(config, mesh, lengths, dtype)
+    limits = _agreed_limits(config, mesh, lengths, dtype)
     attention = AttentionController(
         config.attention, config.model, config.parallel, mesh, limits, config.run.seed
     )
@@ -80,7 +80,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if use_bf16 else torch.float32
 
 
-def _density_limits(
+def _agreed_limits(
     config: Config, mesh: Mesh, lengths: list[int], dtype: torch.dtype
 ) -> dict[int, DensityLimit]:
     """The first rank's measurements, since all ranks must dispatch alike."""
@@ -89,7 +89,6 @@ def _density_limits(
         clips = min(config.trainer.micro_batch, config.trainer.global_batch // mesh.data_ranks)
         heads = math.ceil(clips * config.model.heads / mesh.context.size)
         held = 1 if config.trainer.recompute == "all" else config.model.blocks
-        for tokens in lengths:
-            work = Workload(tokens, heads, config.model.head_size, dtype)
-            limits[tokens] = density_limit(config.attention, work, held, mesh.device)
+        works = [Workload(tokens, heads, config.model.head_size, dtype) for tokens in lengths]
+        limits = density_limits(config.attention, works, held, mesh.device)
     return mesh.world.from_first(limits)

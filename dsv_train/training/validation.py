@@ -29,7 +29,9 @@ def validation_loss(trainer: Trainer, cache: LatentCache) -> float | None:
         logit = objective.logit_mean + objective.logit_std * logits[index]
         fixed = Draw(time_from_logit(logit, objective.shift), noise_seed=index, keeps_caption=True)
         layout = trainer.attention.prepare(config.model.token_grid(clip.latents.shape[2:]))
-        return flow_loss(trainer.model, clip, [fixed], layout, trainer.dtype).sum()
+        # A few forward passes take less time than compiling the blocks again without gradients.
+        with torch.compiler.set_stance("force_eager"):
+            return flow_loss(trainer.model, clip, [fixed], layout, trainer.dtype).sum()
 
     total = torch.zeros((), device=mesh.device)
     for _, alike in groupby(clips, key=lambda clip: clip.latents.shape):

@@ -5,7 +5,7 @@ import torch
 
 from dsv_train.sparsity import dispatcher
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.dispatcher import Workload, crossover, density_limit, density_that_fits
+from dsv_train.sparsity.dispatcher import Workload, crossover, density_limits, density_that_fits
 
 WORK = Workload(tokens=32_768, heads=4, head_size=128, dtype=torch.bfloat16)
 
@@ -33,10 +33,15 @@ def test_single_keys_on_long_clips_run_out_of_room_for_indices():
     assert density_that_fits(AttentionConfig(), long, 1, 80 * 10**9) > 1
 
 
-def test_the_cpu_rule_and_dispatch_always():
-    cpu = torch.device("cpu")
-    assert density_limit(AttentionConfig(), WORK, 1, cpu).density == 0.75
-    assert density_limit(AttentionConfig(dispatch="always"), WORK, 1, cpu).density == math.inf
+def limit(work, device, **config):
+    return density_limits(AttentionConfig(**config), [work], 1, torch.device(device))[work.tokens]
+
+
+def test_the_rules_that_need_no_timing():
+    assert limit(WORK, "cpu").density == 0.75
+    assert limit(WORK, "cuda", dispatch="always").density == math.inf
+    default_run = Workload(tokens=1024, heads=8, head_size=32, dtype=torch.bfloat16)
+    assert limit(default_run, "cuda").density == 0.75
 
 
 @pytest.mark.gpu
@@ -44,7 +49,7 @@ def test_the_crossover_is_measured_once(device, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "dsv_train").mkdir()
     (tmp_path / "dsv_train" / "crossovers.json").write_text("{damaged")
-    first = density_limit(AttentionConfig(), WORK, 1, device)
+    first = limit(WORK, device)
     assert 0 <= first.density <= 1
     monkeypatch.delattr(dispatcher, "_measure_crossover")
-    assert density_limit(AttentionConfig(), WORK, 1, device) == first
+    assert limit(WORK, device) == first

@@ -90,3 +90,11 @@ def test_a_step_that_is_not_finite_teaches_nothing():
     torch.testing.assert_close(weights_of(trainer), weights, rtol=0, atol=0)
     assert torch.equal(predictor_weights(trainer), predictors)
     assert all(math.isfinite(value) for value in take_steps(trainer, 1)[0].values())
+
+
+def test_predictors_rest_after_the_warm_up_where_sparsity_cannot_pay():
+    trainer = small_trainer(*SPARSE, "attention.density=0.9", "attention.dispatch=auto")
+    take_steps(trainer, 1)
+    before = predictor_weights(trainer)
+    assert take_steps(trainer, 1)[0]["sparse_blocks"] == 0
+    assert torch.equal(predictor_weights(trainer), before)
