@@ -134,7 +134,7 @@ def _start(path: Path, container: Any) -> Playback:
         Shown(start, end, partial(display.rgb, frame))
         for start, end, frame in _timed(chain(head, decoded), float(stream.time_base), fps)
     )
-    hdr = getattr(head[0], "color_trc", None) in _HDR_TRANSFERS
+    hdr = head[0].color_trc in _HDR_TRANSFERS
     return Playback(display.height, display.width, fps, still, hdr, frames)
 
 
@@ -182,11 +182,12 @@ def _frame_rate(stream: Any, head: list[Any]) -> float:
 def _timed(frames: Iterable[Any], tick: float, fps: float) -> Iterator[tuple[float, float, Any]]:
     """Give each frame its start and end, whatever the state of the timestamps."""
     start = 0.0
-    for (stamp, frame), (following, _) in pairwise(chain(_in_order(frames), [(None, None)])):
+    end: tuple[int | None, Any] = (None, None)
+    for (stamp, frame), (following, _) in pairwise(chain(_in_order(frames), [end])):
         if stamp is not None and following is not None and following > stamp:
             duration = (following - stamp) * tick
         else:
-            duration = (getattr(frame, "duration", 0) or 0) * tick or 1 / fps
+            duration = (frame.duration or 0) * tick or 1 / fps
         yield start, start + duration, frame
         start += duration
 
