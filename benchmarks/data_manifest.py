@@ -22,7 +22,8 @@ from dsv_train.data import read_dataset
 records = read_dataset(sys.argv[1])
 assert len(records) == int(sys.argv[2]) and records[-1].caption.endswith(str(len(records) - 1))
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(f"{time.perf_counter() - start:6.1f} s {peak * 1024 / 1e9:5.2f} GB")
+seconds = time.perf_counter() - start
+print(f"{seconds:6.1f} s, {time.process_time():6.1f} s of CPU, {peak * 1024 / 1e9:5.2f} GB")
 """
 
 

@@ -118,7 +118,8 @@ class Builder:
     def _use_alone(self, why: str) -> None:
         assert self.cache is not None
         check_stands_alone(self.cache, self._config, self._patch, why)
-        logger.info("%s, so the cache is used as it is.", why)
+        level = logging.WARNING if self._config.path else logging.INFO
+        logger.log(level, "%s, so the cache is used as it is.", why)
 
     def _builtin_clips(self) -> Path:
         config = self._config

@@ -8,7 +8,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 from dsv_train.data.folders import walk
@@ -30,10 +30,12 @@ def add_rows(
 ) -> None:
     """Add a manifest's rows, whose paths may start at any of `bases`, the likeliest first."""
     rows = iter(rows)
-    head = list(islice(rows, _SAMPLE_ROWS))
-    rename = _locator(records.root, bases, [_tidy(name) for name, _, _ in head])
-    for name, caption, row_held_out in chain(head, rows):
-        records.add(rename(_tidy(name)), caption, held_out or row_held_out)
+    rename = None
+    while batch := list(islice(rows, _SAMPLE_ROWS)):
+        written, captions, flags = zip(*batch, strict=True)
+        names = _tidy(written)
+        rename = rename or _locator(records.root, bases, names)
+        records.extend(map(rename, names), captions, [True] * len(batch) if held_out else flags)
 
 
 def bases_near(manifest: Path, root: Path) -> list[Path]:
@@ -44,12 +46,14 @@ def bases_near(manifest: Path, root: Path) -> list[Path]:
     return [manifest.parent, *usual, root, *above, *manifest.parents[1:2], Path.cwd()]
 
 
-def _tidy(name: str) -> str:
-    if "\\" in name:
-        name = name.replace("\\", "/")
-    if name.startswith((".", "~/")) or "//" in name or "/./" in name:
-        name = posixpath.normpath(os.path.expanduser(name))  # noqa: PTH111
-    return name
+def _tidy(names: Iterable[str]) -> list[str]:
+    """One look at the whole batch spares the usual manifest the work on each name."""
+    names = list(names)
+    joined = "\n" + "\n".join(names)
+    if not any(mark in joined for mark in ("\\", "\n.", "\n~/", "//", "/.")):
+        return names
+    slashed = (name.replace("\\", "/") for name in names)
+    return [posixpath.normpath(os.path.expanduser(name)) for name in slashed]  # noqa: PTH111
 
 
 def _locator(root: Path, bases: list[Path], sample: list[str]) -> Rename:

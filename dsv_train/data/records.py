@@ -1,8 +1,9 @@
 """The clips that a dataset lists, held compactly enough for tens of millions."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import overload
 
@@ -51,12 +52,16 @@ class Records(Sequence[Record]):
     def add(self, name: str, caption: str, held_out: bool = False, span: Span = None) -> None:
         if span:
             self._spans[len(self)] = span
-        text, bounds = self._text, self._bounds
-        text += name.encode("utf-8", "surrogatepass")
-        bounds.append(len(text))
-        text += caption.encode("utf-8", "surrogatepass")
-        bounds.append(len(text))
-        self._held_out.append(held_out)
+        self.extend([name], [caption], [held_out])
+
+    def extend(
+        self, names: Iterable[str], captions: Iterable[str], held_out: Iterable[bool]
+    ) -> None:
+        texts = chain.from_iterable(zip(names, captions, strict=True))
+        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+        self._bounds.extend(accumulate(map(len, encoded), initial=self._bounds.pop()))
+        self._text += b"".join(encoded)
+        self._held_out.extend(held_out)
 
     def __len__(self) -> int:
         return len(self._held_out)

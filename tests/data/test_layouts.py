@@ -235,3 +235,11 @@ def test_what_cannot_be_told_is_refused_with_the_cause(tmp_path, files, message)
     make(tmp_path, files)
     with pytest.raises(UserError, match=message):
         read_dataset(tmp_path)
+
+
+def test_rows_after_the_first_batch_are_read_alike(tmp_path):
+    rows = [f"{n}.mp4,é {n}" for n in range(2500)]
+    make(tmp_path, {"metadata.csv": "\n".join(["path,text", *rows, ".\\x\\z.mp4,last"])})
+    make(tmp_path, {"videos/0.mp4": ""})
+    expected = {f"videos/{n}.mp4": f"é {n}" for n in range(2500)}
+    assert listed(tmp_path) == expected | {"videos/x/z.mp4": "last"}
