@@ -1,11 +1,14 @@
 """Times our attention and selection kernels beside PyTorch's dense and block-sparse attention."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from math import gcd
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,6 +20,7 @@ from dsv_train.errors import check_choice, check_range
 from dsv_train.kernels.attention import sparse_attention
 from dsv_train.kernels.select import select_tiles
 from dsv_train.kernels.selection import Selection, count_runs
+from dsv_train.kernels.settings import is_hopper
 
 # cudnn, flash: dense attention. On a GPU, flash is FlashAttention-2.
 # flex: FlexAttention on our mask.
@@ -181,16 +185,33 @@ def _time_flex(selection: Selection, inputs: list[Tensor]) -> tuple[float, float
     """FlexAttention trains only on a GPU, and skips only large blocks."""
     if not inputs[0].is_cuda or selection.group_size % 128 or selection.tile_size % 64:
         return None
-    options = flex_options(inputs[0], selection.tile_size)
-    return time_passes(compile_flex(selection, inputs[0].shape[2], options), inputs)
+    with compiled_flex(selection, inputs[0], _flex_options(inputs[0], selection)) as attend:
+        return time_passes(attend, inputs)
 
 
-def flex_options(q: Tensor, tile_size: int) -> dict[str, Any]:
-    """The fastest that benchmarks/tune_flex.py found on Hopper. Elsewhere, PyTorch's own."""
-    return {}
+def _flex_options(q: Tensor, selection: Selection) -> dict[str, Any]:
+    """The fastest that benchmarks/tune_flex.py found, where it ran. Elsewhere, PyTorch's own."""
+    is_narrow = selection.tile_size % 128 != 0
+    if is_hopper(q.device) and q.element_size() == 2 and q.shape[-1] == 128:
+        if is_narrow:
+            return flex_options((128, 64, 8, 3), (64, 64, 64, 64, 4, 2), use_tma=True)
+        return flex_options((128, 128, 8, 3), (64, 128, 128, 64, 8, 3), use_tma=True)
+    return {"fwd_BLOCK_N": 64 if q.shape[-1] <= 128 else 32} if is_narrow else {}
 
 
-def compile_flex(selection: Selection, tokens: int, options: dict[str, Any]) -> Callable[..., Any]:
+def flex_options(forward: Sequence[int], backward: Sequence[int], use_tma: bool) -> dict[str, Any]:
+    """FlexAttention's kernel options, from each pass's block sizes, warps and stages."""
+    launch = ("num_warps", "num_stages")
+    names = [f"fwd_{name}" for name in ("BLOCK_M", "BLOCK_N", *launch)]
+    names += [f"bwd_{name}" for name in ("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2", *launch)]
+    sizes = dict(zip(names, (*forward, *backward), strict=True))
+    return {**sizes, "USE_TMA": use_tma, "ROWS_GUARANTEED_SAFE": True}
+
+
+@contextmanager
+def compiled_flex(selection: Selection, q: Tensor, options: Any) -> Iterator[Callable[..., Any]]:
+    """FlexAttention on the selection's mask. Clears the compiler's cache in memory."""
+    tokens = q.shape[2]
     kept = selection.mask(count_runs(tokens, selection.tile_size))
     tiles = kept.byte().argsort(dim=-1, descending=True, stable=True).int()
     counts = selection.counts.contiguous()
@@ -203,7 +224,25 @@ def compile_flex(selection: Selection, tokens: int, options: dict[str, Any]) -> 
         BLOCK_SIZE=(selection.group_size, selection.tile_size),
         seq_lengths=(tokens, tokens),
     )
-    # Past its limit on recompilations, the compiler would run a dense stand-in.
+    # Each workload compiles anew, and many would pass the limit on recompilations.
     torch.compiler.reset()
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return partial(compiled, block_mask=block_mask, kernel_options=options)
+    with _flex_backward_blocks(gcd(128, selection.tile_size)):
+        yield partial(compiled, block_mask=block_mask, kernel_options=options)
+
+
+def _flex_backward_blocks(most_keys: int) -> AbstractContextManager[object]:
+    """Narrow the default blocks: where they exceed a tile, Inductor fails whatever the options."""
+    from torch._inductor.choices import InductorChoices  # Slow to import.
+
+    defaults = InductorChoices.get_flex_attention_bwd_configs
+
+    def narrowed(*args: Any, **kwargs: Any) -> list[Any]:
+        return [
+            replace(config, block_n1=most_keys, num_warps=4)
+            if config.block_n1 > most_keys
+            else config
+            for config in defaults(*args, **kwargs)
+        ]
+
+    return patch.object(InductorChoices, "get_flex_attention_bwd_configs", narrowed)

@@ -49,14 +49,14 @@ def backward(
     settings = choose_settings(q, selection)
     dq, dk, dv = grads
     stats = lse.new_empty(*selection.counts.shape, 2, selection.group_size)
-    inputs = (grad_out, q, k, v, out, lse.contiguous(), selection, dq, stats, settings.query_grad)
+    inputs = (grad_out, q, k, v, out, lse.contiguous(), selection, dq, stats)
     if _should_scatter(selection, k.shape[2]):
         sums = torch.zeros_like(dk, dtype=torch.float32), torch.zeros_like(dv, dtype=torch.float32)
-        query_major.query_grad(*inputs, scatter_to=sums)
+        query_major.query_grad(*inputs, settings.all_grads, scatter_to=sums)
         dk.copy_(sums[0])
         dv.copy_(sums[1])
     else:
-        kernels_for(query_major, settings.query_grad).query_grad(*inputs)
+        kernels_for(query_major, settings.query_grad).query_grad(*inputs, settings.query_grad)
         kernels_for(key_major, settings.key_grads).key_grads(
             grad_out, q, k, v, stats, selection, dk, dv, settings.key_grads
         )

@@ -7,7 +7,7 @@ own barriers and lets matrix products run while it does other work.
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # The copy engine moves boxes of this many tokens and channels: 128 bytes a row, its widest swizzle.
@@ -24,14 +24,14 @@ def describe(x: Tensor) -> TensorDescriptor:
 
 
 @gluon.constexpr_function
-def product_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
-def operand_layout(columns: int, warps: int = 4) -> gl.DotOperandLayout:
+def operand_layout(columns: int) -> gl.DotOperandLayout:
     """A left operand, held in registers, of a product with this many columns."""
-    return gl.DotOperandLayout(0, product_layout(columns, warps), 2)
+    return gl.DotOperandLayout(0, product_layout(columns), 2)
 
 
 @gluon.constexpr_function
@@ -67,7 +67,6 @@ def fetch_rows(
     slot: gl.tensor,
     PART: gl.constexpr,
     arrived: gl.shared_memory_descriptor,
-    wanted: gl.tensor = True,
 ) -> None:
     """Start copying BOX tokens into rows PART * BOX onward of matrix `slot`."""
     boxes, matrices = memory
@@ -76,9 +75,13 @@ def fetch_rows(
     # A swizzled matrix lies in memory as strips of BOX columns.
     for strip in gl.static_range(ACROSS):
         box = boxes.index((slot * ACROSS + strip) * DOWN + PART)
-        tma.async_copy_global_to_shared(
-            source, [batch, head, token, strip * BOX], arrived, box, wanted
-        )
+        tma.async_copy_global_to_shared(source, [batch, head, token, strip * BOX], arrived, box)
+
+
+@gluon.jit
+def start_dots(a: gl.tensor, b: gl.shared_memory_descriptor, blank: gl.tensor) -> gl.base_value:
+    """Start a @ b.T, which comes in the layout of `blank`. Wait for it with warpgroup_mma_wait."""
+    return warpgroup_mma(a, b.permute((1, 0)), blank, use_acc=False, is_async=True)
 
 
 @gluon.jit

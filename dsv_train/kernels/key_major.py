@@ -65,7 +65,7 @@ def key_grads(
             BLOCK_HEAD=block_for(head_size),
             BLOCK_QUERIES=block_queries,
             BLOCK_KEYS=block_keys,
-            num_warps=setting.warps,
+            num_warps=min(setting.warps, max(4, block_keys // 16)),
             num_stages=setting.stages,
         )
 

@@ -26,6 +26,7 @@ from dsv_train.kernels.hopper import (
     matrix_layout,
     operand_layout,
     product_layout,
+    start_dots,
     store_block,
     sync_warps,
 )
@@ -92,7 +93,6 @@ def _launch(
         BLOCK_HEAD=block_for(head_size),
         BLOCK_KEYS=setting.keys,
         STAGES=setting.stages,
-        VARIANT=setting.variant,
         num_warps=4,
     )
 
@@ -115,7 +115,6 @@ def _query_major_kernel(
     BLOCK_HEAD: gl.constexpr,
     BLOCK_KEYS: gl.constexpr,
     STAGES: gl.constexpr,
-    VARIANT: gl.constexpr,
 ) -> None:
     row = gl.load(order_ptr + gl.program_id(0)).to(gl.int32)
     num_groups = gl.cdiv(num_queries, 2 * BOX)
@@ -128,24 +127,17 @@ def _query_major_kernel(
     # Step n has its keys in slot 2 * (n % STAGES) and its values in the next.
     memory = allocate_matrices(k_source, 2 * STAGES, BLOCK_KEYS, BLOCK_HEAD)
     filled, freed = allocate_barriers(2 * STAGES, 1), allocate_barriers(2 * STAGES, 2)
-    turns = allocate_barriers(2, 1)
     fence_async_shared()
-    ring = (memory[1], filled, freed, turns)
+    ring = (memory[1], filled, freed)
     work = (row, batch, head, heads, row % num_groups * 2 * BOX, num_queries, kept)
     gl.warp_specialize(
         [
-            (
-                _differentiate if BACKWARD else _attend,
-                (tensors, ring, work, gl.constexpr(0), HEAD, VARIANT),
-            ),
-            (
-                _differentiate if BACKWARD else _attend,
-                (tensors, ring, work, gl.constexpr(1), HEAD, VARIANT),
-            ),
+            (_differentiate if BACKWARD else _attend, (tensors, ring, work, gl.constexpr(0), HEAD)),
+            (_differentiate if BACKWARD else _attend, (tensors, ring, work, gl.constexpr(1), HEAD)),
             (_feed, (k_source, v_source, memory, ring, tiles_ptr, work, num_keys, TILE)),
         ],
-        [4, 1],
-        [240, 24],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[240, 24],
     )
 
 
@@ -161,8 +153,8 @@ def _feed(
     TILE: gl.constexpr,
 ) -> None:
     """Copy the kept keys and values last block first, so that only step 0 has padding."""
-    matrices, filled, freed, _ = ring
-    batch, head, kept = work[1], work[2], work[6]
+    matrices, filled, freed = ring
+    _, batch, head, _, _, _, kept = work
     STAGES: gl.constexpr = matrices.shape[0] // 2
     BLOCK_KEYS: gl.constexpr = matrices.shape[1]
     steps = gl.cdiv(kept, BLOCK_KEYS)
@@ -182,28 +174,19 @@ def _feed(
 @gluon.jit
 def _take(ring: gl.tuple, step: gl.tensor, SIDE: gl.constexpr) -> gl.shared_memory_descriptor:
     """Wait for a step's keys (side 0) or values (side 1)."""
-    STAGES: gl.constexpr = ring[0].shape[0] // 2
+    matrices, filled, _ = ring
+    STAGES: gl.constexpr = matrices.shape[0] // 2
     slot = step % STAGES * 2 + SIDE
-    mbarrier.wait(ring[1].index(slot), (step // STAGES) & 1)
-    return ring[0].index(slot)
+    mbarrier.wait(filled.index(slot), (step // STAGES) & 1)
+    return matrices.index(slot)
 
 
 @gluon.jit
 def _free(ring: gl.tuple, step: gl.tensor, SIDE: gl.constexpr) -> None:
-    STAGES: gl.constexpr = ring[0].shape[0] // 2
+    matrices, _, freed = ring
+    STAGES: gl.constexpr = matrices.shape[0] // 2
     sync_warps()  # One thread arrives for the whole warpgroup.
-    mbarrier.arrive(ring[2].index(step % STAGES * 2 + SIDE))
-
-
-@gluon.jit
-def _hold(x: gl.tensor, SHARED: gl.constexpr) -> gl.tensor:
-    if SHARED:
-        held = gl.allocate_shared_memory(x.dtype, x.shape, matrix_layout(), x)
-        fence_async_shared()
-        sync_warps()
-    else:
-        held = x
-    return held
+    mbarrier.arrive(freed.index(step % STAGES * 2 + SIDE))
 
 
 @gluon.jit
@@ -213,7 +196,6 @@ def _attend(
     work: gl.tuple,
     HALF: gl.constexpr,
     HEAD: gl.constexpr,
-    VARIANT: gl.constexpr,
 ) -> None:
     q_view, out_view, lse_ptr = tensors
     _, batch, head, heads, first, num_queries, kept = work
@@ -223,11 +205,15 @@ def _attend(
     OUTPUT: gl.constexpr = product_layout(BLOCK_HEAD)
     LOG2_SCALE: gl.constexpr = HEAD**-0.5 * _LOG2_E
     place = (batch, head, first + HALF * BOX, num_queries)
-    q = _hold(load_block(q_view, place, HEAD, BLOCK_HEAD, operand_layout(BLOCK_KEYS)), VARIANT & 1)
+    q = load_block(q_view, place, HEAD, BLOCK_HEAD, operand_layout(BLOCK_KEYS))
+    if BLOCK_HEAD > 128:  # The output alone takes half of the registers.
+        q = gl.allocate_shared_memory(q.dtype, q.shape, matrix_layout(), q)
+        fence_async_shared()
+        sync_warps()
     blank = gl.zeros([BOX, BLOCK_KEYS], gl.float32, SCORES)
     steps = gl.cdiv(kept, BLOCK_KEYS)
 
-    scores = warpgroup_mma(q, _take(ring, 0, 0).permute((1, 0)), blank, use_acc=False)
+    scores = warpgroup_mma_wait(0, deps=[start_dots(q, _take(ring, 0, 0), blank)])
     _free(ring, 0, 0)
     columns = gl.arange(0, BLOCK_KEYS, gl.SliceLayout(0, SCORES))[None, :]
     scores = gl.where(columns < kept - (steps - 1) * BLOCK_KEYS, scores, -float("inf"))
@@ -240,12 +226,8 @@ def _attend(
     for step in range(1, steps):
         k = _take(ring, step, 0)
         v = _take(ring, step - 1, 1)
-        if VARIANT & 2:
-            mbarrier.wait(ring[3].index(HALF), (step + HALF) & 1)
-        pending_scores = warpgroup_mma(q, k.permute((1, 0)), blank, use_acc=False, is_async=True)
+        pending_scores = start_dots(q, k, blank)
         pending_acc = warpgroup_mma(operand, v, acc, is_async=True)
-        if VARIANT & 2:
-            mbarrier.arrive(ring[3].index(1 - HALF))
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         _free(ring, step, 0)
         new_peak = gl.maximum(peak, gl.max(scores, 1) * LOG2_SCALE)
@@ -253,8 +235,9 @@ def _attend(
         decay = gl.exp2(peak - new_peak)
         total = total * decay + gl.sum(weights, 1)
         peak = new_peak
-        if VARIANT & 4:
-            _take(ring, step - 1, 1)
+        # This wait is long over. Its branch stops the assembler from moving the next one above
+        # the softmax.
+        _take(ring, step - 1, 1)
         acc, operand = warpgroup_mma_wait(0, deps=[pending_acc, operand])
         _free(ring, step - 1, 1)
         acc *= gl.convert_layout(decay, gl.SliceLayout(1, OUTPUT))[:, None]
@@ -275,7 +258,6 @@ def _differentiate(
     work: gl.tuple,
     HALF: gl.constexpr,
     HEAD: gl.constexpr,
-    VARIANT: gl.constexpr,
 ) -> None:
     grad_view, q_view, out_view, dq_view, lse_ptr, stats_ptr = tensors
     row, batch, head, heads, first, num_queries, kept = work
@@ -295,28 +277,16 @@ def _differentiate(
     stats_ptr += row.to(gl.int64) * 4 * BOX
     gl.store(stats_ptr + offsets, lse)
     gl.store(stats_ptr + 2 * BOX + offsets, delta)
-    q_held = _hold(q, VARIANT & 1)
-    grad_held = _hold(grad, VARIANT & 1)
 
     blank = gl.zeros([BOX, BLOCK_KEYS], gl.float32, SCORES)
     dq = gl.zeros([BOX, BLOCK_HEAD], gl.float32, product_layout(BLOCK_HEAD))
     for step in range(gl.cdiv(kept, BLOCK_KEYS)):
         k, v = _take(ring, step, 0), _take(ring, step, 1)
-        if VARIANT & 2:
-            mbarrier.wait(ring[3].index(HALF), (step + HALF + 1) & 1)
-        pending_scores = warpgroup_mma(
-            q_held, k.permute((1, 0)), blank, use_acc=False, is_async=True
-        )
-        pending_grads = warpgroup_mma(
-            grad_held, v.permute((1, 0)), blank, use_acc=False, is_async=True
-        )
-        if VARIANT & 2:
-            mbarrier.arrive(ring[3].index(1 - HALF))
+        pending_scores = start_dots(q, k, blank)
+        pending_grads = start_dots(grad, v, blank)
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         # Padding is zeros, and adds nothing to dQ as long as its weight is finite.
         weights = gl.exp2(gl.minimum(scores * LOG2_SCALE - lse[:, None], 0.0))
-        if VARIANT & 4:
-            _take(ring, step, 1)
         d_weights = warpgroup_mma_wait(0, deps=[pending_grads])
         d_scores = (weights * (d_weights - delta[:, None])).to(q.dtype)
         operand = gl.convert_layout(d_scores, operand_layout(BLOCK_HEAD))

@@ -4,15 +4,17 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from dsv_train.errors import UserError
+from dsv_train.kernels import settings
 from dsv_train.kernels.blocks import LOG2_E, block_for, dot, head_rows, load_rows, view
 from dsv_train.kernels.selection import Selection, count_runs
 from dsv_train.kernels.top_tiles import keep_best_keys, keep_best_tiles
 
 _SCRATCH_ELEMENTS = 1 << 26  # Groups are scored in chunks whose log-sums fit in this many floats.
 _TILES_PER_PROGRAM = 32
-_PROBE_ROWS, _WARPS, _STAGES = 128, 4, 3
+_PROBE_ROWS = 128
 
 
 def select(
@@ -38,6 +40,7 @@ def select(
 
     num_tiles = count_runs(num_keys, tile_size)
     block_probes = triton.next_power_of_2(num_probes)
+    # Larger tiles of keys need smaller blocks, to fit in registers and shared memory.
     is_light = keys.element_size() * block_for(rank) * block_for(tile_size) <= 4096
     block_groups = max(1, (_PROBE_ROWS if is_light else 32) // block_probes)
     blocks_per_head = count_runs(num_groups, block_groups)
@@ -56,6 +59,7 @@ def select(
             num_groups,
             num_keys,
             LOG2_E=LOG2_E,
+            FAST_LOG=settings.is_hopper(keys.device),
             PROBES=num_probes,
             RANK=rank,
             TILE=tile_size,
@@ -64,8 +68,7 @@ def select(
             BLOCK_PROBES=block_probes,
             BLOCK_RANK=block_for(rank),
             BLOCK_TILE=block_for(tile_size),
-            num_warps=_WARPS,
-            num_stages=_STAGES if is_light else 1,
+            num_stages=3 if is_light else 1,
         )
         rows = blocks * block_groups
         _scores_kernel[(rows,)](
@@ -96,6 +99,7 @@ def _log_sums_kernel(
     num_groups: tl.tensor,
     num_keys: tl.tensor,
     LOG2_E: tl.constexpr,
+    FAST_LOG: tl.constexpr,
     PROBES: tl.constexpr,
     RANK: tl.constexpr,
     TILE: tl.constexpr,
@@ -136,7 +140,9 @@ def _log_sums_kernel(
                 logits = tl.where(inside[None, :], logits, -float("inf"))
             peak = tl.max(logits, 1) * LOG2_E
             total = tl.sum(tl.exp2(logits * LOG2_E - peak[:, None]), 1)
-            tl.store(log_sums_ptr + tile * BLOCK_PROBES, peak + tl.log2(total))
+            # The exact logarithm would be more than a quarter of this loop's instructions.
+            log_total = libdevice.fast_log2f(total) if FAST_LOG else tl.log2(total)
+            tl.store(log_sums_ptr + tile * BLOCK_PROBES, peak + log_total)
 
 
 @triton.jit(do_not_specialize=["num_tiles"])

@@ -8,7 +8,8 @@ from torch import Tensor
 from dsv_train.kernels.blocks import block_for, dot, head_rows, load_rows, view
 from dsv_train.kernels.selection import Selection, count_runs
 
-_FUSED = (16, 256, 4)
+_FUSED_ROWS = 16
+_FUSED_KEY_BYTES = 8192  # The low-rank keys in one block.
 
 
 def keep_best_tiles(
@@ -55,8 +56,7 @@ def keep_best_keys(
     # The search needs finite logits.
     limit = min(2.0**50, torch.finfo(keys.dtype).max)
     probes, keys = (x.nan_to_num().clamp_(-limit, limit) for x in (probes, keys))
-    block_rows, block_keys, warps = _FUSED
-    blocks_per_head = count_runs(num_groups, block_rows)
+    blocks_per_head = count_runs(num_groups, _FUSED_ROWS)
     _top_kernel[(batch * heads * blocks_per_head,)](
         None,
         view(probes),
@@ -64,7 +64,7 @@ def keep_best_keys(
         selection.tiles,
         selection.counts,
         0,
-        blocks_per_head * block_rows,
+        blocks_per_head * _FUSED_ROWS,
         first_group,
         *selection.tiles.shape[1:],
         keys.shape[2],
@@ -73,9 +73,8 @@ def keep_best_keys(
         KEEP_OWN=keep_own,
         RANK=rank,
         BLOCK_RANK=block_for(rank),
-        BLOCK_ROWS=block_rows,
-        BLOCK_TILES=max(16, block_keys * 32 // (block_for(rank) * keys.element_size())),
-        num_warps=warps,
+        BLOCK_ROWS=_FUSED_ROWS,
+        BLOCK_TILES=max(16, _FUSED_KEY_BYTES // (block_for(rank) * keys.element_size())),
     )
 
 
@@ -88,14 +87,17 @@ def _score_block(
     RANK: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
 ) -> tl.tensor:
-    """Scores [rows, BLOCK_TILES] from tile `start` on: inf for own tiles, -inf past the end."""
+    """Scores [rows, BLOCK_TILES] from tile `start` on: inf for own tiles, -inf past the end.
+
+    source: the probes and the keys' rows if RANK is not 0, and otherwise one row of scores.
+    """
     offsets = tl.arange(0, BLOCK_TILES)
     tiles = start + offsets[None, :]
     if RANK:
         probes, key_rows = source
         scores = dot(probes, load_rows(key_rows, start, offsets, RANK, probes.shape[1]).T)
     else:
-        scores = tl.load(source[0] + tiles, mask=tiles < num_tiles, other=0.0)
+        scores = tl.load(source + tiles, mask=tiles < num_tiles, other=0.0)
     own_begin, own_end, any_begin, any_end = own
     if (start < any_end) & (start + BLOCK_TILES > any_begin) | (start + BLOCK_TILES > num_tiles):
         is_own = (tiles >= own_begin[:, None]) & (tiles < own_end[:, None])
@@ -153,7 +155,7 @@ def _top_kernel(
         probes = load_rows(probe_rows, group, offsets, RANK, BLOCK_RANK)
         source = (probes, head_rows(keys_view, head, heads, num_tiles))
     else:
-        source = (scores_ptr + tl.program_id(0).to(tl.int64) * num_tiles,)
+        source = scores_ptr + tl.program_id(0).to(tl.int64) * num_tiles
     own_begin = (first_group + groups) * GROUP // TILE
     own_end = tl.cdiv((first_group + groups + 1) * GROUP, TILE) if KEEP_OWN else own_begin
     own = (own_begin, own_end, tl.min(own_begin), tl.max(own_end))

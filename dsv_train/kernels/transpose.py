@@ -9,6 +9,8 @@ from torch import Tensor
 
 from dsv_train.kernels.selection import Selection, count_runs
 
+_WINDOW = 528  # Neighbouring tiles: twice as many as an H100 works on at a time.
+
 
 @dataclass(frozen=True)
 class Readers:
@@ -38,11 +40,19 @@ def find_readers(selection: Selection, num_tiles: int) -> Readers:
     _list_kernel[(len(bits),)](
         bits, total, groups, starts, counts, bits.shape[1], BLOCK=32, num_warps=1
     )
-    # A tile that many groups want would keep one multiprocessor busy after the others finish, so
-    # those with twice the mean load or more start first. The rest stay beside their neighbours,
-    # with which they share queries in the cache.
-    load = (counts * (len(counts) / total)).clamp_(min=1).log2_().to(torch.uint8)
-    return Readers(groups, starts, counts, load.argsort(descending=True, stable=True))
+    return Readers(groups, starts, counts, _schedule(counts, total))
+
+
+def _schedule(counts: Tensor, total: Tensor) -> Tensor:
+    """Popular tiles first, then window by window, and in each window the longest lists first.
+
+    A tile that many groups want would otherwise keep one multiprocessor busy after the rest have
+    finished. In a window, whichever is free first takes the longest list, which keeps them all
+    in step as they sweep the queries, so that they find each other's reads in the cache.
+    """
+    doublings = (counts * (len(counts) / total)).clamp_(min=1).log2_().long()
+    windows = torch.arange(len(counts), device=counts.device) // _WINDOW
+    return ((doublings << 56) - (windows << 28) + counts).argsort(descending=True, stable=True)
 
 
 @triton.jit(do_not_specialize=["num_groups", "num_tiles", "width"])
@@ -87,7 +97,7 @@ def _list_kernel(
     for start in range(0, num_words, BLOCK):
         count += tl.sum(_unpack(bits_ptr, start + tl.arange(0, BLOCK), num_words))
     # Where a list lands varies from run to run. What it holds does not.
-    end = tl.atomic_add(total_ptr, count.to(tl.int64), sem="relaxed")
+    end = tl.atomic_add(total_ptr, tl.cast(count, tl.int64), sem="relaxed")
     tl.store(starts_ptr + tile, end)
     tl.store(counts_ptr + tile, count)
     for start in range(0, num_words, BLOCK):

@@ -36,7 +36,7 @@ def test_reference_averages_the_kept_values():
 @pytest.mark.parametrize("precision", ["half", "full"])
 def test_large_logits(place, half, precision, scale):
     dtype = half if precision == "half" else torch.float32
-    q, k, v = fused_qkv(1, 2, 257, 128, dtype, place, scale)
+    q, k, v = fused_qkv(1, 2, 193, 128, dtype, place, scale)
     check_against_float64(q, k, v, uneven_selection(q, k))
 
 
@@ -55,7 +55,7 @@ def test_lengths(place, half, num_queries, num_keys):
 
 @pytest.mark.parametrize(
     "group_size, tile_size, tokens",
-    [(128, 128, 300), (256, 64, 300), (32, 16, 99), (48, 48, 130), (20, 7, 99), (32, 1, 99)],
+    [(128, 128, 300), (256, 64, 270), (32, 16, 99), (48, 48, 130), (20, 7, 99), (32, 1, 99)],
 )
 def test_geometries(place, half, group_size, tile_size, tokens):
     q, k, v = fused_qkv(1, 2, tokens, 64, half, place, scale=4)
@@ -68,12 +68,13 @@ def test_few_single_keys(request, place, half, group_size, is_deterministic):
     """Few enough for the atomic backward pass. Groups of 8 need two words of reader bits."""
     if is_deterministic:
         request.getfixturevalue("deterministic")
-    q, k, v = fused_qkv(1, 2, 270, 64, half, place)
-    draws = torch.rand(1, 2, -(-270 // group_size), 270, device=place)
+    q, k, v = fused_qkv(1, 1, 270, 64, half, place)
+    draws = torch.rand(1, 1, -(-270 // group_size), 270, device=place)
     selection = from_mask(draws.argsort() < 5, group_size, 1)
     check_against_float64(q, k, v, selection)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From rows that are never stored.
 def test_padding_is_harmless_when_every_logit_is_very_negative(place, half):
     """A padded key's logit of zero then lies far above the log-sum-exp."""
     q, k, v = fused_qkv(1, 1, 70, 64, half, place)

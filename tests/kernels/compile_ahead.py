@@ -1,0 +1,66 @@
+"""Compiles the kernels for a GPU that need not be there, and prints what each one takes.
+
+python -m tests.kernels.compile_ahead CAPABILITY,DTYPE,HEAD_SIZE,GROUP_SIZE,TILE_SIZE ...
+
+It needs a process of its own, because Triton's interpreter cannot be turned off once it is on.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from dsv_train.kernels import attention_triton, select_triton, settings
+from dsv_train.kernels.selection import Selection
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps its kernels by device.
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def launch_all(capability, dtype, head_size, group_size, tile_size):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    settings.is_hopper = lambda device: capability == 90
+
+    for tokens, heads, width, deterministic in [(1024, 2, 1, False), (1777, 3, 7, True)]:
+        torch.use_deterministic_algorithms(deterministic)
+        x = torch.zeros(1, tokens, heads, head_size, dtype=dtype).transpose(1, 2)
+        lse = torch.zeros(1, heads, tokens)
+        rows = (1, heads, -(-tokens // group_size))
+        counts = torch.ones(rows, dtype=torch.int32)
+        selection = Selection(counts.new_zeros(*rows, width), counts, group_size, tile_size)
+        attention_triton.forward(x, x, x, selection, x, lse)
+        attention_triton.backward(x, x, x, x, x, lse, selection, (x, x, x))
+        probes = x.new_zeros(*rows, 1 if tile_size == 1 else 8, 16)
+        select_triton.select(probes, x[..., :16], selection, 0, True)
+
+
+def main():
+    launch, compiled = triton.JITFunction.run, {}
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[case].append([self.fn.__module__, kernel.metadata.shared, kernel.hash])
+
+    triton.JITFunction.run = compile_only
+    for case in sys.argv[1:]:
+        compiled[case] = []
+        capability, dtype, *sizes = case.split(",")
+        launch_all(int(capability), getattr(torch, dtype), *map(int, sizes))
+    print(json.dumps(compiled))
+
+
+if __name__ == "__main__":
+    main()

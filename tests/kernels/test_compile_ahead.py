@@ -1,0 +1,71 @@
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+# Bytes of shared memory for one program. 86 stands for the smallest GPUs that we support.
+SHARED_LIMITS = {"90": 227 * 1024, "86": 99 * 1024}
+
+# Capability, type, head size, group size, tile size.
+COMMON = (
+    "90,bfloat16,64,128,64",
+    "90,bfloat16,96,128,64",
+    "90,bfloat16,128,128,64",
+    "90,bfloat16,256,128,64",
+    "90,bfloat16,128,32,1",
+    "90,bfloat16,32,128,64",
+    "86,bfloat16,128,128,64",
+)
+RARE = (
+    "90,float16,128,128,128",
+    "90,bfloat16,128,128,1",
+    "90,bfloat16,128,128,32",
+    "90,bfloat16,128,32,128",
+    "90,bfloat16,256,8,1",
+    "90,float32,128,128,64",
+    "86,bfloat16,128,32,1",
+    "86,bfloat16,128,128,1",
+    "86,bfloat16,256,128,64",
+    "86,bfloat16,256,32,1",
+    "86,float32,128,128,64",
+    "86,float32,128,32,1",
+    "86,float32,256,128,256",
+)
+
+
+@cache
+def compile_ahead(cases):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.compile_ahead", *cases],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    "case", [*COMMON, *(pytest.param(case, marks=pytest.mark.slow) for case in RARE)]
+)
+def test_shipped_settings_compile_and_fit(case):
+    # Starting a process takes seconds, so the cases share one unless workers divide them.
+    together = case in COMMON and "PYTEST_XDIST_WORKER" not in os.environ
+    modules, shared, hashes = zip(
+        *compile_ahead(COMMON if together else (case,))[case], strict=True
+    )
+    capability, dtype, *sizes = case.split(",")
+    head_size, group_size, tile_size = map(int, sizes)
+    assert max(shared) <= SHARED_LIMITS[capability]
+    fits_hopper = dtype != "float32" and group_size == 128 and min(tile_size, head_size) >= 64
+    assert any(name.endswith("_hopper") for name in modules) == (capability == "90" and fits_hopper)
+    if tile_size > 1:
+        # Another length, head count and budget run the very same binaries.
+        assert hashes[: len(hashes) // 2] == hashes[len(hashes) // 2 :]
