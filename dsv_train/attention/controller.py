@@ -14,6 +14,7 @@ from dsv_train.attention.stages import Stages
 from dsv_train.models.config import ModelConfig
 from dsv_train.models.layout import TokenLayout, token_layout
 from dsv_train.parallel.config import ParallelConfig
+from dsv_train.parallel.cost import Passes
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.parallel.plan import token_bounds
 from dsv_train.sparsity.budgets import budget
@@ -36,6 +37,7 @@ class AttentionController:
         mesh: Mesh,
         limits: dict[int, DensityLimit],
         seed: int,
+        passes: Passes | None = None,
     ) -> None:
         """limits: the dispatcher's, for each clip length in tokens."""
         self.config, self.mesh, self.seed = config, mesh, seed
@@ -43,7 +45,7 @@ class AttentionController:
         self.modules = [BlockAttention(self.observer is not None) for _ in range(model.blocks)]
         self.stages = Stages(config, model.blocks, model.heads, limits)
         shared = mesh.context.size > 1
-        self.planning = Planning(parallel, model, config, mesh, limits) if shared else None
+        self.planning = Planning(parallel, model, config, mesh, limits, passes) if shared else None
         self._step, self._observing = 0, False
         self._lengths: list[int] = []
 
@@ -74,7 +76,8 @@ class AttentionController:
             module.selector = None if counts is None else self._selector(block, whole, counts)
             if self.planning is not None:
                 module.context = self.planning.attention(block, whole.total, counts)
-                if first_clip is not None and self.planning.wants_survey(whole.total):
+                due = not self.stages.futile and self.planning.wants_survey(whole.total)
+                if due and first_clip is not None:
                     # A dense block is surveyed with the budget that it would have.
                     profiles = self.stages.states[block].profiles
                     kept = budget(self.stages.config, profiles, whole.total)

@@ -84,9 +84,16 @@ def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np
     flops = 4 * job.head_size * clips * queries * _kept_keys(job, demand)
     keys = queries + demand.shares(sequence_ranks, job.heads) * (job.tokens - queries)
     scores = clips * count_runs(queries, job.group_size) * job.probes * job.tokens
-    amounts = (flops * (not sparse), flops * sparse, scores * sparse, clips * queries * row)
-    amounts += (2 * clips * keys * row * split, 1, sparse and split)
-    return np.stack(np.broadcast_arrays(*amounts), axis=1, dtype=float)
+    amounts = {
+        "dense_flops": flops * (not sparse),
+        "sparse_flops": flops * sparse,
+        "scores": scores * sparse,
+        "query_bytes": clips * queries * row,
+        "gathered_bytes": 2 * clips * keys * row * split,
+        "calls": 1,
+        "fetches": sparse and split,
+    }
+    return np.stack([np.full(job.heads, amounts[kind], float) for kind in Work._fields], axis=1)
 
 
 def rank_work(job: Job, demand: Demand, plan: Plan, rank: int) -> Work:

@@ -1,6 +1,7 @@
 """Sharding weights, gradients and optimiser state with FSDP2."""
 
 import math
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -16,6 +17,8 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], mesh: Mesh, dtype: torc
     """Gradients become the mean over all ranks, data and context alike, reduced in fp32."""
     if mesh.weights is None:
         return
+    # It warns of writes into the model's output, which nothing makes.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     # Casting the inputs would round times and RoPE tables to bf16.
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in (*blocks, model):
@@ -47,11 +50,11 @@ def whole(x: Tensor) -> Tensor:
     if not isinstance(x, DTensor):
         return x
     if not x.placements[-1].is_shard(0):
-        return x.detach().full_tensor()
+        return x.full_tensor().detach()
     # `full_tensor` gathers with a call that gloo has for CPU tensors only, and gloo is what joins
     # ranks that share a GPU.
     ranks = RankGroup(x.device_mesh.get_group(x.device_mesh.ndim - 1))
-    shard = x.detach().to_local()
+    shard = x.to_local().detach()
     padded = shard.new_zeros(math.ceil(len(x) / ranks.size), *x.shape[1:])
     padded[: len(shard)] = shard
     return ranks.stack(padded).flatten(0, 1)[: len(x)]

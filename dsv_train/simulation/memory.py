@@ -25,8 +25,11 @@ class _Footprint(NamedTuple):
     in_attention: _Tensors  # All that is left when the backward pass reaches attention.
 
 
-_COMPILED = _Footprint(_Tensors(11, 3), _Tensors(2, 1), _Tensors(6, 0))
-_EAGER = _Footprint(_Tensors(14, 4), _Tensors(1, 2), _Tensors(7, 0))
+# Counted in the allocator's record of real steps on a CPU.
+_COMPILED = _Footprint(_Tensors(12, 3), _Tensors(0.5, 1), _Tensors(6, 0))
+_EAGER = _Footprint(_Tensors(19, 4), _Tensors(0, 2), _Tensors(9, 0))
+_EAGER_BF16 = _Footprint(_Tensors(28, 4), _Tensors(0, 2), _Tensors(13, 0))  # Norms save fp32.
+_LAST_NORM_COPIES = 5  # In fp32. The norm after the blocks is never compiled.
 
 
 class StepMemory(NamedTuple):
@@ -41,14 +44,14 @@ class StepMemory(NamedTuple):
         return sum(self)
 
 
-def peak_memory(config: Config, tokens: int, *, sparse: bool = True, gpus: int = 1) -> float:
+def peak_memory(config: Config, clips: Clips, *, sparse: bool = True, gpus: int = 1) -> float:
     """What `torch.cuda.max_memory_allocated` should give for a step with every block at one stage.
 
     Sparse heads keep attention.density, or without one the most that they may.
     """
-    scenario = Scenario(config, Clips(tokens), gpus)
+    scenario = Scenario(config, clips, gpus)
     dense = [Demand()] * config.model.blocks
-    demands = Profile.unobserved().demands(config, tokens) if sparse else dense
+    demands = Profile.unobserved().demands(config, clips.tokens) if sparse else dense
     return step_memory(scenario, demands, scenario.solve(demands)).total
 
 
@@ -56,7 +59,8 @@ def step_memory(scenario: Scenario, demands: list[Demand], plans: list[Plan]) ->
     """The backward pass frees activations and makes gradients, so it is tried at every block."""
     config, job = scenario.config, scenario.job
     recompute, itemsize = config.trainer.recompute, job.passes.itemsize
-    footprint = _COMPILED if config.trainer.compile else _EAGER
+    eager = _EAGER if itemsize == 4 else _EAGER_BF16
+    footprint = _COMPILED if config.trainer.compile else eager
     wide = scenario.rows * config.model.width * itemsize
 
     def size(tensors: _Tensors) -> float:
@@ -82,6 +86,8 @@ def step_memory(scenario: Scenario, demands: list[Demand], plans: list[Plan]) ->
             kept += saved + held
         else:
             kept += wide + attention.results * (recompute == "keep_attention")
+    last_norm = _LAST_NORM_COPIES * 4 * scenario.rows * config.model.width
+    moments.append(StepMemory(_state_bytes(scenario, finished=0), kept, last_norm))
     return max(moments, key=sum)
 
 

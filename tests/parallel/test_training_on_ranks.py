@@ -4,9 +4,11 @@ import json
 import math
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 from dsv_train.errors import UserError
 from dsv_train.parallel.cost import Passes, plan_bytes
@@ -166,7 +168,12 @@ def test_plans_resume_in_the_same_layout_and_start_afresh_in_another(slow_device
 
 
 def held_and_refused():
-    trainer = small_trainer(*DENSE, "parallel.context=2", "trainer.ema_decay=0.9")
+    def shard_while_empty(module, **options):
+        assert all(parameter.is_meta for parameter in module.parameters())
+        return fully_shard(module, **options)
+
+    with patch("dsv_train.parallel.fsdp.fully_shard", shard_while_empty):
+        trainer = small_trainer(*DENSE, "parallel.context=2", "trainer.ema_decay=0.9")
     take_steps(trainer, 1)
     parameters = list(trainer.model.parameters())
     kinds = [parameters, trainer.average.weights.values()]

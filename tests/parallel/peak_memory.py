@@ -1,0 +1,23 @@
+"""The most memory that a real trainer holds in a step, as the CPU's allocator reports it."""
+
+from itertools import accumulate
+
+from torch.profiler import ProfilerActivity, profile
+
+from dsv_train.parallel.fsdp import local
+from tests.small_runs import RandomData, small_trainer, take_steps
+
+
+def measure_peak(overrides, shape):
+    """The trainer's config, and the peak of its second step in bytes."""
+    data = RandomData((shape,))
+    trainer = small_trainer(*overrides, data=data)
+    take_steps(trainer, 1, data)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        take_steps(trainer, 1, data)
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+    state = [*trainer.model.parameters(), *trainer.average.weights.values()]
+    state += [moment for moments in trainer.optimizer.state.values() for moment in moments.values()]
+    return trainer.config, sum(local(x).nbytes for x in state) + max(accumulate(changes))
