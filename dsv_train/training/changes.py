@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dsv_train.configs.schema import Config
 from dsv_train.data import LatentCache
 from dsv_train.data.recipe import Recipe
-from dsv_train.data.standalone import settings, was_made_from
+from dsv_train.data.standalone import settings, source_of
 from dsv_train.data.survey import list_clips
 from dsv_train.errors import UserError
 from dsv_train.training.checkpoint import Checkpoint
@@ -83,8 +83,9 @@ def check_cache(config: Config, checkpoint: Checkpoint, cache: LatentCache, resu
     other_clips = cache.fingerprint != saved["fingerprint"]
     if resumed and encoders:
         raise _refusal(config, checkpoint, encoders)
-    if resumed and other_clips and cache.description["source"][-1:] != saved["source"][-1:]:
-        raise _refusal(config, checkpoint, [_other_source(saved, cache.description["source"])])
+    source = cache.description["source"]
+    if resumed and other_clips and not _is_same_dataset(config, checkpoint, source):
+        raise _refusal(config, checkpoint, [_other_source(saved, source)])
     if encoders:
         logger.warning("The weights were trained with other encoders:\n%s", _listed(encoders))
     if not resumed and config.checkpoint.carry != "all":
@@ -113,18 +114,26 @@ def _data_changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
     ]
     if changes:
         return changes
-    if not _may_be_same_clips(config, saved, cache):
-        return [_other_source(saved, [data.path] if data.path else [])]
+    if not _may_be_same_clips(config, checkpoint, cache):
+        return [_other_source(saved, source_of(data))]
     recipe = Recipe.of(data, saved)
     return _encoder_changes(saved, {"codec": recipe.codec, "text_encoder": recipe.text_encoder})
 
 
-def _may_be_same_clips(config: Config, saved: dict[str, Any], cache: LatentCache | None) -> bool:
+def _is_same_dataset(config: Config, checkpoint: Checkpoint, source: list[str]) -> bool:
+    """Whether it is in the same place. Its clips may have been edited there."""
+    same_path = config.data.path is not None and config.data.path == checkpoint.config.data.path
+    return same_path or source[-1:] == checkpoint.data["source"][-1:]
+
+
+def _may_be_same_clips(config: Config, checkpoint: Checkpoint, cache: LatentCache | None) -> bool:
     """A dataset that has moved still lists all the names that the run's cache holds."""
-    data = config.data
+    data, saved = config.data, checkpoint.data
+    if _is_same_dataset(config, checkpoint, source_of(data)):
+        return True
     if data.path is None or not saved["source"]:
-        return data.path is None and not saved["source"]
-    if was_made_from(saved, data) or cache is None or cache.fingerprint != saved["fingerprint"]:
+        return False  # One of the two is the built-in clips.
+    if cache is None or cache.fingerprint != saved["fingerprint"]:
         return True
     names = {record.name for record, _ in list_clips(data, Path(data.path))}
     return all(cache.name(clip) in names for clip in cache.train_clips.tolist())
