@@ -49,8 +49,8 @@ def _describe_run(best: Forecast, profile: Profile) -> str:
     count = scenario.parameters
     size = f"{count / 1e9:.1f}B" if count > 1e8 else f"{count / 1e6:.1f}M"
     return (
-        f"Model:     {size} parameters, {config.trainer.global_batch} clips of {job.tokens:,} "
-        "tokens in a step\n"
+        f"Model:     {size} parameters, {config.trainer.global_batch} x {job.tokens:,} tokens "
+        "in a step\n"
         f"Cluster:   {scenario.gpus} x {config.plan.memory_gb:g} GB, {network.node_size} to a "
         f"node; {network.intra_node_gbytes:g} GB/s inside a node, "
         f"{network.inter_node_gbytes:g} GB/s between nodes\n"
@@ -71,7 +71,7 @@ def _describe_attention(best: Forecast, profile: Profile) -> str:
     if config.attention.density is None and config.plan.profile:
         text += f", by the profile of {config.plan.profile}"
     elif config.attention.density is None:
-        text += ", the most they may; plan.profile or attention.density says better"
+        text += ", the most they may. Set plan.profile or attention.density to assume less."
     if best.scenario.gpus > 1 and not profile.remote:
         text += "\n           A sequence split is taken to fetch every key: no share was measured."
     return text
@@ -84,8 +84,8 @@ def _table(options: list[Forecast], best: Forecast) -> str:
         remark = "  does not fit" if not option.fits else "  recommended" * (option is best)
         lines.append(
             f"{config.parallel.context:7}{config.parallel.replicas:10}  "
-            f"{config.trainer.recompute:15}{option.memory.total / 1e9:9.1f} GB"
-            f"{option.time.total:10.2f} s{option.dense_time.total:11.2f} s{remark}"
+            f"{config.trainer.recompute:15}{_size(option.memory.total):>12}"
+            f"{_time(option.time.total):>12}{_time(option.dense_time.total):>13}{remark}"
         )
     return "\n".join(lines)
 
@@ -102,16 +102,16 @@ def _describe_configured(config: Config, clips: Clips, profile: Profile) -> str:
         return f"parallel.replicas={parallel.replicas} does not divide {gpus} GPUs."
     given = forecast(Scenario(config, clips, gpus), profile)
     return (
-        f"{' '.join(_layout_overrides(config))} takes {given.memory.total / 1e9:.1f} GB and "
-        f"{given.time.total:.2f} s{'' if given.fits else ', and does not fit'}."
+        f"{' '.join(_layout_overrides(config))} takes {_size(given.memory.total)} and "
+        f"{_time(given.time.total)}{'' if given.fits else ', and does not fit'}."
     )
 
 
 def _describe_memory(memory: StepMemory) -> str:
     return (
-        f"{memory.state / 1e9:.1f} GB of weights, gradients and optimiser state, "
-        f"{memory.kept / 1e9:.1f} GB kept for the backward pass, "
-        f"{memory.working / 1e9:.1f} GB for the block at work"
+        f"{_size(memory.state)} of weights, gradients and optimiser state, "
+        f"{_size(memory.kept)} kept for the backward pass, "
+        f"{_size(memory.working)} for the block at work"
     )
 
 
@@ -119,8 +119,8 @@ def _describe_best(best: Forecast) -> str:
     time, job = best.time, best.scenario.job
     text = (
         f"Memory:    {_describe_memory(best.memory)}\n"
-        f"Step:      {time.attention:.2f} s in attention and its exchanges, {time.layers:.2f} s in "
-        f"other layers, {time.weights:.2f} s on the weights"
+        f"Step:      {_time(time.attention)} in attention and its exchanges, "
+        f"{_time(time.layers)} in other layers, {_time(time.weights)} on the weights"
     )
     if job.ranks == 1:
         return text
@@ -140,9 +140,17 @@ def _explain_misfit(config: Config, least: Forecast, profile: Profile) -> str:
             break
     return (
         f"No layout fits on plan.gpus={config.plan.gpus}. The smallest takes "
-        f"{least.memory.total / 1e9:.1f} GB on each, and {USABLE_MEMORY:.0%} of plan.memory_gb="
+        f"{_size(least.memory.total)} on each, and {USABLE_MEMORY:.0%} of plan.memory_gb="
         f"{config.plan.memory_gb:g} can be used: {_describe_memory(least.memory)}. {fix}"
     )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{1e3 * seconds:.1f} ms"
 
 
 def _layout_overrides(config: Config) -> list[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from dsv_train.configs.load import load_config
+from dsv_train.simulation.profile import read_profile
 
 ROOT = Path(__file__).parents[2]
 ENV = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -68,6 +69,9 @@ def test_two_launchers_train_as_two_nodes(tmp_path, ranks_per_node):
     assert "Step 1, block 0 at 512 tokens:" in first_log
     (state,) = (tmp_path / "nodes").glob("checkpoints/*3/state.json")
     assert json.loads(state.read_text())["plan"]["network"]["node_size"] == ranks_per_node
+    remote = read_profile(tmp_path / "nodes").remote
+    assert sorted(remote) == [2, 4][:ranks_per_node]
+    assert remote[2].shape == (1, 3)
 
 
 @pytest.mark.slow

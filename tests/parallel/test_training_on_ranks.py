@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from unittest.mock import patch
 
 import pytest
@@ -220,3 +220,29 @@ def test_compiled_blocks_on_ranks_match_one_rank(head_ranks):
     layout = split(2, head_ranks, KEEP, "trainer.compile=true")
     found = run_on_ranks(2, losses_and_norms, *layout)[0]
     torch.testing.assert_close(found, losses_and_norms(), rtol=1e-4, atol=0)
+
+
+def count_graphs(rates):
+    """After each step, the compiled graphs so far and the first block's plan."""
+    graphs, history = [], []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    overrides = [*DSV, *split(2, 2, rates, KEEP), "trainer.compile=true", "model.blocks=12"]
+    with patch("torch.compile", partial(torch.compile, backend=backend)):
+        trainer = small_trainer(*overrides, "trainer.global_batch=1")
+    for step in range(4):
+        take_steps(trainer, 1)
+        history.append((len(graphs), standing_plans(trainer)[0]))
+        set_budgets(trainer, step)
+    return history, any("silu" in graph.code for graph in graphs)
+
+
+def test_blocks_share_their_compiled_graphs_and_a_new_plan_needs_none(slow_device):
+    history, has_mlp = run_on_ranks(2, count_graphs, slow_device)[0]
+    counts, plans = zip(*history, strict=True)
+    assert len(set(plans[1:])) == 3
+    assert counts[1] == counts[3] < 12, counts
+    assert has_mlp
