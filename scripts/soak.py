@@ -13,6 +13,7 @@ import os
 import random
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from dsv_train.__main__ import main as dsv
 from dsv_train.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
@@ -89,6 +91,7 @@ def run_rank(command: list[str], rank: int, ranks: int, port: int, log: Path) ->
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True")
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # Its own is a named semaphore, which a kill would leak.
     sys.argv = command
     sys.exit(dsv())
 
@@ -97,25 +100,28 @@ def kill_once(run_dir: Path, settings: list[str], ranks: int, dice: random.Rando
     """Returns what the run was doing, judged by what it left."""
     moment, victim, share = dice.choice(MOMENTS), dice.randrange(ranks), dice.random()
     step = newest_step(run_dir) + dice.randint(1, 4)
-    config, drafts = run_dir / "config.yaml", run_dir / "checkpoints.partial"
-    stamp = modified(config)
+    metrics, drafts = run_dir / "metrics.jsonl", run_dir / "checkpoints.partial"
+    stamp = modified(metrics)
     launch = Launch(run_dir, settings, ranks)
     if moment == "start":
         # By the first line the ranks have met. Before, only a launcher could report a death.
         launch.wait_for(launch.has_logged)
         time.sleep(0.1 * share)
     else:
-        launch.wait_for(lambda: modified(config) != stamp)
-        if moment == "step":
-            launch.wait_for(lambda: count_rows(run_dir) >= step)
-        else:
+        # Until the new launch touches them, the rows are those of the last.
+        launch.wait_for(
+            lambda: modified(metrics) != stamp and metrics.read_text().count("\n") >= step
+        )
+        if moment == "save":
             launch.wait_for(drafts.exists)
         time.sleep(0.03 * share)
     launch.ranks[victim].kill()
     launch.join()  # The other ranks must notice by themselves.
     for path in list_checkpoints(run_dir):
         Checkpoint(path).verify()
-    return "starting" if modified(config) == stamp else "saving" if drafts.exists() else "training"
+    if modified(metrics) == stamp:
+        return "starting"
+    return "saving" if drafts.exists() else "training"
 
 
 def modified(path: Path) -> int:
@@ -124,11 +130,6 @@ def modified(path: Path) -> int:
 
 def newest_step(run_dir: Path) -> int:
     return max((Checkpoint(path).step for path in list_checkpoints(run_dir)), default=0)
-
-
-def count_rows(run_dir: Path) -> int:
-    path = run_dir / "metrics.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def result(run_dir: Path) -> dict[str, object]:

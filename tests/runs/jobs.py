@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 import tests.ranks  # noqa: F401  It chooses what the fork server imports.
 from dsv_train.__main__ import main
@@ -64,6 +65,7 @@ def _run_rank(command, rank, ranks, port, log, mishap):
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True")
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # Its own is a named semaphore, which a kill would leak.
     if mishap is not None:
         mishap(rank)
     sys.argv = command

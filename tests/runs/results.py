@@ -16,7 +16,7 @@ SMALL_RUN = [
     *("attention.threshold=100", "attention.dispatch=always", "attention.rank=8"),
     *(f"attention.warmup_steps={FIRST_SPARSE_STEP - 1}", "attention.observe_every=2"),
     *("attention.mass=0.6", "attention.max_density=1"),
-    *("optimizer.warmup_steps=2", "optimizer.lr=0.01"),
+    *("optimizer.warmup_steps=2", "optimizer.lr=0.01", "objective.caption_dropout=0.5"),
     *(f"trainer.steps={STEPS}", "checkpoint.every=0", "validation.every=3", "wandb.mode=disabled"),
 ]
 _TIMINGS = ("tokens_per_second", "step_seconds", "data_seconds", "memory_gb")
