@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+_SECONDS_TO_JOIN = 1800
+
 
 def local_ranks() -> int:
     """Ranks on this node."""
@@ -49,7 +51,7 @@ def fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.add(f"{name}/joined", 1)
         return dist.PrefixStore(name, store)
     name, answered = uuid.uuid4().hex, 0
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + _SECONDS_TO_JOIN
     while (joined := 1 + store.add(f"{name}/joined", 0)) < size:
         if time.monotonic() > deadline:
             raise TimeoutError(f"Only {joined} of {size} ranks have started.")
