@@ -9,6 +9,7 @@ import torch
 from dsv_train.attention.block import BlockAttention
 from dsv_train.attention.selectors import PredictedSelector, Share
 from dsv_train.benchmark.kernels import (
+    Timing,
     Workload,
     random_inputs,
     time_call,
@@ -22,18 +23,20 @@ from dsv_train.sparsity.budgets import tile_counts
 from dsv_train.training.trainer import compute_dtype
 
 
-def time_attention(
-    config: Config, tokens: int, density: float, device: torch.device
-) -> Iterator[Result]:
+def time_attention(config: Config, tokens: int, device: torch.device) -> Iterator[Result]:
     """On random inputs, whose selections have no locality for the cache to profit from."""
-    work = replace(_workload(config, tokens, device), density=density)
-    yield from _kernel_results(
-        "attention", work, None, ("cudnn", "flash", "flex", "flex_128", "dsv")
-    )
+    for density in config.bench.densities:
+        yield from _time_at(config, tokens, density, device)
 
+
+def _time_at(config: Config, tokens: int, density: float, device: torch.device) -> Iterator[Result]:
     attention, heads = config.attention, config.model.heads
     counts = tile_counts(attention, np.full(heads, density), tokens)
     kept = float(counts.mean()) / count_runs(tokens, attention.tile_size)
+    work = replace(_workload(config, tokens, device), density=kept)
+    for timing in time_kernels(work, kernels=("cudnn", "flash", "flex", "flex_128", "dsv")):
+        yield _result("attention", tokens, density, timing)
+
     projection = (
         torch.randn(2, heads, work.head_size, attention.rank, device=device) / work.head_size**0.5
     )
@@ -54,8 +57,9 @@ def time_selection_of_run(config: Config, tokens: int, selection: Selection) -> 
     """The kernels on a selection that a trained run made."""
     heads, device = selection.tiles.shape[1], selection.tiles.device
     density = float(selection.counts.double().mean()) / count_runs(tokens, selection.tile_size)
-    work = replace(_workload(config, tokens, device), heads=heads, density=round(density, 3))
-    yield from _kernel_results("trained", work, selection, ("cudnn", "flash", "flex", "dsv"))
+    work = replace(_workload(config, tokens, device), heads=heads)
+    for timing in time_kernels(work, selection, ("cudnn", "flash", "flex", "dsv")):
+        yield _result("trained", tokens, round(density, 3), timing)
 
 
 def _workload(config: Config, tokens: int, device: torch.device) -> Workload:
@@ -70,16 +74,7 @@ def _workload(config: Config, tokens: int, device: torch.device) -> Workload:
     )
 
 
-def _kernel_results(
-    part: str, work: Workload, selection: Selection | None, kernels: tuple[str, ...]
-) -> Iterator[Result]:
-    for timing in time_kernels(work, selection, kernels):
-        yield Result(
-            part,
-            work.tokens,
-            work.density,
-            timing.kernel,
-            timing.total_ms,
-            timing.density,
-            timing.forward_ms,
-        )
+def _result(part: str, tokens: int, density: float, timing: Timing) -> Result:
+    return Result(
+        part, tokens, density, timing.kernel, timing.total_ms, timing.density, timing.forward_ms
+    )

@@ -21,6 +21,7 @@ from dsv_train.training.trainer import Trainer, build_trainer
 
 _TEXT_TOKENS = 128
 _SECONDS_OF_STEPS = 1.0
+_DENSE = AttentionConfig(kind="dense")
 
 
 @dataclass(frozen=True)
@@ -38,52 +39,74 @@ class _RandomData:
         return Batch(latents, text, mask, [0], ["random"])
 
 
-def time_steps(config: Config, part: str, tokens: int, device: torch.device) -> Iterator[Result]:
-    """A dense step, then one for each density. The part "auto" lets the dispatcher decide."""
-    dense_ms, _, dense_gb, _ = _time_step(config, AttentionConfig(kind="dense"), tokens, device)
-    for density in config.bench.densities:
-        attention = replace(
-            config.attention,
-            kind="window" if config.attention.kind == "window" else "dsv",
-            density=density,
-            dispatch="auto" if part == "auto" else "always",
-            warmup_steps=0,
-            threshold=1e9,
-        )
-        yield Result(part, tokens, density, "dense", dense_ms, 1.0, memory_gb=dense_gb)
-        ms, kept, gb, observing = _time_step(config, attention, tokens, device)
-        yield Result(part, tokens, density, attention.kind, ms, kept, None, gb, observing)
+class _Stepper:
+    """A compiled, warmed-up trainer whose steps can be timed, observed or not."""
 
+    def __init__(self, config: Config, tokens: int, device: torch.device) -> None:
+        gc.collect()
+        self.trainer, self.batch = _build(config, tokens, device)
+        self.kept = 1.0
+        self.milliseconds(observed=True)
 
-def _time_step(
-    config: Config, attention: AttentionConfig, tokens: int, device: torch.device
-) -> tuple[float, float, float | None, float]:
-    """Mean milliseconds, share of keys, peak GB, and the milliseconds of it spent observing."""
-    gc.collect()
-    trainer, batch = _build(replace(config, attention=attention), tokens, device)
-    every = attention.observe_every
-
-    def step(number: int) -> tuple[float, dict[str, float]]:
-        trainer.step, trainer.position = number - 1, 0
-        _wait(device)
+    def milliseconds(self, observed: bool) -> float:
+        trainer = self.trainer
+        trainer.step, trainer.position = 2 * trainer.config.attention.observe_every - observed, 0
+        _wait(trainer.mesh.device)
         start = time.perf_counter()
-        row = train_step(trainer, [batch])
-        _wait(device)
-        return 1000 * (time.perf_counter() - start), row
+        self.kept = 1 - train_step(trainer, [self.batch])["sparsity"]
+        _wait(trainer.mesh.device)
+        return 1000 * (time.perf_counter() - start)
 
-    def typical(number: int) -> float:
-        times: list[float] = []
-        while sum(times) < 1000 * _SECONDS_OF_STEPS:
-            times.append(step(number)[0])
-        return median(times)
 
-    _, row = step(2 * every)  # Compiles.
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    plain = typical(2 * every + 1)
-    observing = (typical(2 * every) - plain) / every if attention.kind == "dsv" else 0.0
-    peak = torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else None
-    return plain + observing, 1 - row["sparsity"], peak, observing
+def time_steps(config: Config, tokens: int, device: torch.device) -> Iterator[Result]:
+    """Dense, then always sparse at each density. One at a time, so that each has all the memory."""
+
+    def alone(attention: AttentionConfig, density: float) -> Result:
+        stepper = _Stepper(replace(config, attention=attention), tokens, device)
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        (result,) = _time_in_turns([stepper], "step", tokens, density)
+        peak = torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else None
+        return replace(result, memory_gb=peak)
+
+    dense = alone(_DENSE, 1)
+    for density in config.bench.densities:
+        yield replace(dense, density=density)
+        yield alone(_sparse(config.attention, density, "always"), density)
+
+
+def time_dispatch(config: Config, tokens: int, device: torch.device) -> Iterator[Result]:
+    """Dense against the dispatcher's choice. They may be close, so their steps take turns."""
+    dense = _Stepper(replace(config, attention=_DENSE), tokens, device)
+    for density in config.bench.densities:
+        auto = replace(config, attention=_sparse(config.attention, density, "auto"))
+        yield from _time_in_turns([dense, _Stepper(auto, tokens, device)], "auto", tokens, density)
+
+
+def _sparse(attention: AttentionConfig, density: float, dispatch: str) -> AttentionConfig:
+    kind = "window" if attention.kind == "window" else "dsv"
+    return replace(
+        attention, kind=kind, density=density, dispatch=dispatch, warmup_steps=0, threshold=1e9
+    )
+
+
+def _time_in_turns(
+    steppers: list[_Stepper], part: str, tokens: int, density: float
+) -> Iterator[Result]:
+    """The median step, plus its share of what the occasional observed step adds."""
+    times: dict[tuple[_Stepper, bool], list[float]] = {(each, False): [] for each in steppers}
+    times |= {(each, True): [] for each in steppers if each.trainer.attention.observer}
+    while sum(map(sum, times.values())) < 1000 * _SECONDS_OF_STEPS * len(times):
+        for (stepper, observed), seen in times.items():
+            seen.append(stepper.milliseconds(observed))
+    for stepper in steppers:
+        attention = stepper.trainer.config.attention
+        plain = median(times[stepper, False])
+        added = max(0.0, median(times.get((stepper, True), [plain])) - plain)
+        added /= attention.observe_every
+        yield Result(
+            part, tokens, density, attention.kind, plain + added, stepper.kept, observing_ms=added
+        )
 
 
 def _build(config: Config, tokens: int, device: torch.device) -> tuple[Trainer, Batch]:

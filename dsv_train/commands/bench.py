@@ -10,13 +10,15 @@ import torch
 
 from dsv_train.benchmark.attention import time_attention, time_selection_of_run
 from dsv_train.benchmark.results import TITLES, Result, table, write_report
-from dsv_train.benchmark.steps import time_steps
+from dsv_train.benchmark.steps import time_dispatch, time_steps
 from dsv_train.benchmark.trained import selections_of_run
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
 from dsv_train.training.trainer import compute_dtype
 
 logger = logging.getLogger(__name__)
+
+_PARTS = {"attention": time_attention, "step": time_steps, "auto": time_dispatch}
 
 
 def run(config: Config) -> None:
@@ -31,12 +33,13 @@ def run(config: Config) -> None:
             f"bench.dir={folder} cannot be made: {error.strerror}. Name another."
         ) from None
 
-    setup, results = _setup(config, device), []
+    setup = _setup(config, device)
+    results: list[Result] = []
     try:
         for case, measure in _cases(config, device):
             logger.info("%s.", case)
             try:
-                results += list(measure)
+                results.extend(measure)
             except torch.OutOfMemoryError:
                 setup[f"out of memory: {case}"] = "lower bench.blocks, or set trainer.recompute=all"
     finally:
@@ -58,15 +61,7 @@ def _cases(config: Config, device: torch.device) -> Iterator[tuple[str, Iterator
         for tokens in bench.tokens or [32_768 if device.type == "cuda" else 4096]:
             # Or the blocks would be compiled for any length, which a run on one length is not.
             torch.compiler.reset()
-            case = f"{TITLES[part]}, {tokens:,} tokens"
-            if part != "attention":
-                yield case, time_steps(config, part, tokens, device)
-                continue
-            for density in bench.densities:
-                yield (
-                    f"{case}, {density:.0%} of keys",
-                    time_attention(config, tokens, density, device),
-                )
+            yield f"{TITLES[part]}, {tokens:,} tokens", _PARTS[part](config, tokens, device)
 
 
 def _setup(config: Config, device: torch.device) -> dict[str, str]:
