@@ -190,7 +190,10 @@ def _time_flex(selection: Selection, inputs: list[Tensor]) -> tuple[float, float
 
 
 def _flex_options(q: Tensor, selection: Selection) -> dict[str, Any]:
-    """The fastest that benchmarks/tune_flex.py found, where it ran. Elsewhere, PyTorch's own."""
+    """For 128 x 128 on Hopper, the fastest that benchmarks/tune_flex.py found.
+
+    The other options are not tuned.
+    """
     is_narrow = selection.tile_size % 128 != 0
     if is_hopper(q.device) and q.element_size() == 2 and q.shape[-1] == 128:
         if is_narrow:

@@ -15,6 +15,9 @@ from tests.kernels.cases import (
     with_gradients,
 )
 
+# The interpreter warns of overflows in the rows of padded keys, which are never stored.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
 
 @pytest.fixture
 def deterministic():
@@ -74,7 +77,6 @@ def test_few_single_keys(request, place, half, group_size, is_deterministic):
     check_against_float64(q, k, v, selection)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From rows that are never stored.
 def test_padding_is_harmless_when_every_logit_is_very_negative(place, half):
     """A padded key's logit of zero then lies far above the log-sum-exp."""
     q, k, v = fused_qkv(1, 1, 70, 64, half, place)

@@ -35,7 +35,10 @@ def test_bad_requests_are_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_size, tile_size", [(128, 64), (128, 128), (64, 64), (256, 64)])
+@pytest.mark.parametrize(
+    "head_size, tile_size",
+    [(128, 64), (128, 128), *(pytest.param(n, 64, marks=pytest.mark.slow) for n in (64, 256))],
+)
 def test_flex_baseline_does_the_same_work(head_size, tile_size):
     workload = Workload(2048, 2, head_size, density=0.3, tile_size=tile_size)
     (*qkv, grad_out), selection = random_inputs(workload), random_selection(workload)

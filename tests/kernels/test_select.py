@@ -92,7 +92,8 @@ def test_many_tiles_and_large_logits(place, half):
 
 
 def test_a_row_does_not_depend_on_the_rest_of_the_call(place, half, monkeypatch):
-    probes, keys = draw(place, half, 18, 288)
+    monkeypatch.setattr("dsv_train.kernels.select_triton._PROBE_ROWS", 16)  # Two groups a block.
+    probes, keys = draw(place, half, 4, 160)
     whole = select(probes, keys, [3, 5], group_size=16, tile_size=16)
     monkeypatch.setattr("dsv_train.kernels.select_torch._SCORE_ELEMENTS", 1)
     monkeypatch.setattr("dsv_train.kernels.select_triton._SCRATCH_ELEMENTS", 1)
