@@ -9,7 +9,12 @@ from torch import Tensor
 from dsv_train.attention.block import BlockAttention
 from dsv_train.attention.observer import Observer
 from dsv_train.attention.planning import Planning
-from dsv_train.attention.selectors import PredictedSelector, Selector, WindowSelector
+from dsv_train.attention.selectors import (
+    PooledSelector,
+    PredictedSelector,
+    Selector,
+    WindowSelector,
+)
 from dsv_train.attention.stages import Stages
 from dsv_train.models.config import ModelConfig
 from dsv_train.models.layout import TokenLayout, token_layout
@@ -96,6 +101,8 @@ class AttentionController:
     def end_step(self, sound: bool) -> dict[str, float]:
         """Returns the step's metrics. Nothing is learnt from a step that was not finite."""
         ran = self.stages.metrics(self._lengths)
+        if self.config.kind == "dsv" and self._step % self.config.observe_every == 0:
+            ran |= self.stages.head_metrics()
         if self.planning is not None:
             ran |= self.planning.end_step(sound)
         if not (self.observer and sound and self._observing):
@@ -107,6 +114,8 @@ class AttentionController:
 
     def _selector(self, block: int, whole: TokenLayout, counts: np.ndarray) -> Selector:
         config = self.config
+        if config.kind == "pooled":
+            return PooledSelector(config, int(counts[0]))
         if self.observer is None:
             return WindowSelector(config, _nearest(whole, config, int(counts[0])))
         projection = self.observer.projections[block]

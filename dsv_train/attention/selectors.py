@@ -1,4 +1,4 @@
-"""The ways of choosing each group's keys: by the predictor, or by distance."""
+"""The ways of choosing each group's keys: by the predictor, by pooled scores, or by distance."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.fx.experimental.sym_node import DynamicInt
 from dsv_train.kernels.select import select_tiles
 from dsv_train.kernels.selection import Selection, count_runs
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.groups import centre_probes, pooled_probes, split_runs
+from dsv_train.sparsity.groups import centre_probes, own_tiles, pooled_probes, split_runs
 
 
 @dataclass(frozen=True)
@@ -79,4 +79,27 @@ class WindowSelector:
         return Selection(tiles, counts, size, self.config.tile_size)
 
 
-Selector = PredictedSelector | WindowSelector
+class PooledSelector:
+    """Keeps the tiles whose mean key scores highest against the group's mean query."""
+
+    def __init__(self, config: AttentionConfig, count: int) -> None:
+        self.config, self.count = config, count
+
+    def __call__(self, q: Tensor, k: Tensor, share: Share) -> Selection:
+        group_size, tile_size = self.config.group_size, self.config.tile_size
+        k = k.detach() if share.gather_keys is None else share.gather_keys(k.detach())
+        queries = split_runs(q.detach(), group_size).mean(-2, dtype=torch.float32)
+        keys = split_runs(k, tile_size).mean(-2, dtype=torch.float32)
+        with torch.autocast(q.device.type, enabled=False):
+            scores = queries @ keys.mT
+        if self.config.keep_own:
+            groups = share.first_token // group_size + torch.arange(
+                scores.shape[2], device=q.device
+            )
+            own = own_tiles(groups, k.shape[2], group_size, tile_size)
+            scores = scores.masked_fill(own, torch.inf)
+        tiles = scores.topk(self.count, sorted=False).indices.sort().values.int()
+        return Selection(tiles, tiles.new_full(tiles.shape[:3], self.count), group_size, tile_size)
+
+
+Selector = PredictedSelector | PooledSelector | WindowSelector

@@ -1,14 +1,18 @@
 """Each block's stage and budget as training goes on, and the log of their changes."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from dsv_train.kernels.selection import count_runs
 from dsv_train.sparsity.budgets import Budget, budget
 from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.guard import DENSE, GuardState, steered
 from dsv_train.sparsity.schedule import BlockState, DensityLimit, Hindrance, absorb, hindrance
 
 logger = logging.getLogger(__name__)
@@ -25,9 +29,13 @@ class Stages:
         self, config: AttentionConfig, blocks: int, heads: int, limits: dict[int, DensityLimit]
     ) -> None:
         """limits: for each clip length, in tokens."""
-        self.config, self.limits, self.longest = config, limits, max(limits)
+        self._asked, self.limits, self.longest = config, limits, max(limits)
+        self.config = config  # As in force: with the guard's density, if it steers.
+        self.guard = GuardState()
         self._hindrances: list[Hindrance | None] = [None] * blocks
         self._set_states([BlockState.unobserved(heads)] * blocks)
+        if config.is_steered:
+            config = replace(config, density=config.guard_min_density)
         least = budget(config, np.ones_like(self.states[0].profiles), self.longest).density
         # Whatever the predictors may learn, the dispatcher would keep every block dense.
         self.futile = least > limits[self.longest].density
@@ -44,8 +52,7 @@ class Stages:
             return
         news: dict[str, list[int]] = {}
         for block, state in enumerate(self.states):
-            density = self._budget(block, self.longest).density
-            why = hindrance(self.config, step, state, density, self.limits[self.longest])
+            why = self._hindrance(step, block)
             before, self._hindrances[block] = self._hindrances[block], why
             self.states[block] = replace(state, sparse=why is None)
             if why is None and not state.sparse:
@@ -55,6 +62,32 @@ class Stages:
                 news.setdefault(f"{change}: {why.text}", []).append(block)
         for text, blocks in news.items():
             logger.info("Step %d, %s: %s.", step, _name_blocks(blocks), text)
+
+    def set_guard(self, guard: GuardState) -> None:
+        self.guard = guard
+        self._set_states(self.states)
+
+    @contextmanager
+    def supposing(self, step: int, density: float | None) -> Iterator[None]:
+        """For a while, the stages that this step would have if the guard chose this density.
+
+        `DENSE` makes every block dense, whether or not the guard steers.
+        """
+        guard, states = self.guard, self.states
+        try:
+            self.set_guard(replace(guard, density=density))
+            self.states = [
+                replace(state, sparse=density != DENSE and self._hindrance(step, block) is None)
+                for block, state in enumerate(states)
+            ]
+            yield
+        finally:
+            self.states = states
+            self.set_guard(guard)
+
+    def mean_density(self, tokens: int) -> float:
+        """Over all blocks, in a clip of this length."""
+        return 1 - fmean(self._sparsity(block, tokens) for block in range(len(self.states)))
 
     def log_summary(self) -> None:
         sparse = sum(state.sparse for state in self.states)
@@ -90,6 +123,17 @@ class Stages:
             **row,
         }
 
+    def head_metrics(self) -> dict[str, float]:
+        """The share of the longest clips' keys that each head skips."""
+        tiles = count_runs(self.longest, self.config.tile_size)
+        row = {}
+        for block, state in enumerate(self.states):
+            counts = self.counts(block, self.longest)
+            for head in range(len(state.profiles)):
+                skipped = 0 if counts is None else 1 - int(counts[head]) / tiles
+                row[f"block_{block}/head_{head}/sparsity"] = round(skipped, 4)
+        return row
+
     def to_json(self) -> list[dict[str, Any]]:
         return [
             {
@@ -100,14 +144,30 @@ class Stages:
             for s in self.states
         ]
 
-    def load_json(self, saved: list[dict[str, Any]]) -> None:
+    def load_json(self, saved: list[dict[str, Any]], guard: dict[str, Any] | None = None) -> None:
+        self.guard = GuardState(**guard or {})
         self._set_states(
             [BlockState(s["sparse"], s["predictor_loss"], np.array(s["profiles"])) for s in saved]
         )
 
     def _set_states(self, states: list[BlockState]) -> None:
-        self.states = states
+        self.states: list[BlockState] = states
         self._budgets: dict[tuple[int, int], Budget] = {}
+        if self._asked.is_steered:
+            profiles = np.concatenate([state.profiles for state in states])
+            self.config = steered(self._asked, self.guard.density or DENSE, profiles)
+
+    def _hindrance(self, step: int, block: int) -> Hindrance | None:
+        limit, state = self.limits[self.longest], self.states[block]
+        if not self._asked.is_steered or self.guard.density not in (None, DENSE):
+            density = self._budget(block, self.longest).density
+            return hindrance(self.config, step, state, density, limit)
+        least = self._asked.guard_min_density
+        return hindrance(self.config, step, state, least, limit) or Hindrance(
+            "guard",
+            "the loss guard has found no density that holds "
+            f"attention.tolerance={self._asked.tolerance}",
+        )
 
     def _budget(self, block: int, tokens: int) -> Budget:
         """Kept until the next observation: the GPU is idle while the host works these out."""

@@ -84,7 +84,7 @@ def time_dispatch(config: Config, tokens: int, device: torch.device) -> Iterator
 
 
 def _sparse(attention: AttentionConfig, density: float, dispatch: str) -> AttentionConfig:
-    kind = "window" if attention.kind == "window" else "dsv"
+    kind = "dsv" if attention.kind == "dense" else attention.kind
     return replace(
         attention, kind=kind, density=density, dispatch=dispatch, warmup_steps=0, threshold=1e9
     )

@@ -100,10 +100,14 @@ class CheckpointConfig:
 class ValidationConfig:
     every: int = 50
     clips: int = 16
+    videos: int = 2  # Sampled from the first held-out captions, as the `sample` section says.
+    videos_every: int = 1000  # And at the last step.
 
     def __post_init__(self) -> None:
         check_range("validation.every", self.every, least=0)
         check_range("validation.clips", self.clips, least=1)
+        check_range("validation.videos", self.videos, least=0)
+        check_range("validation.videos_every", self.videos_every, least=1)
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,14 @@ def validation_batches(
             yield _read_batch(cache, part.tolist(), np.searchsorted(held_out, part).tolist(), None)
 
 
+def probe_batches(cache: LatentCache, count: int) -> list[Batch]:
+    """Up to `count` of the longest training clips, always the same ones, one in each batch."""
+    filled = [clips for clips in _by_bucket(cache, cache.train_clips) if len(clips)]
+    longest = max(filled, key=lambda clips: np.prod(cache.shapes[cache.buckets[clips[0]]]))
+    chosen = longest[:count].tolist()
+    return [_read_batch(cache, [clip], [place], None) for place, clip in enumerate(chosen)]
+
+
 def _by_bucket(cache: LatentCache, clips: np.ndarray) -> list[np.ndarray]:
     buckets = cache.buckets[clips]
     return [clips[buckets == bucket] for bucket in range(len(cache.shapes))]

@@ -22,9 +22,16 @@ class AttentionConfig:
     rank: int = 16
     predictor_lr: float = 3e-3
     observe_every: int = 16
+    guard: str = "watch"
+    tolerance: float = 0.005  # The share by which sparse attention may raise the loss.
+    guard_margin: float = 0.5  # The share of the tolerance that is kept in reserve.
+    guard_min_density: float = 0.125
+    guard_budgets: str = "equal"
+    guard_clips: int = 4
+    guard_every: int = 50  # At the least: checks are spaced to cost little.
 
     def __post_init__(self) -> None:
-        check_choice("attention.kind", self.kind, ("dsv", "dense", "window"))
+        check_choice("attention.kind", self.kind, ("dsv", "dense", "window", "pooled"))
         check_range("attention.threshold", self.threshold, above=0)
         check_range("attention.warmup_steps", self.warmup_steps, least=0)
         if self.density is not None:
@@ -44,8 +51,24 @@ class AttentionConfig:
         check_choice("attention.rank", self.rank, (8, 16, 32, 64))
         check_range("attention.predictor_lr", self.predictor_lr, above=0)
         check_range("attention.observe_every", self.observe_every, least=1)
-        if self.kind == "window" and self.density is None:
+        check_choice("attention.guard", self.guard, ("none", "watch", "steer"))
+        check_range("attention.tolerance", self.tolerance, above=0, below=1)
+        check_range("attention.guard_margin", self.guard_margin, least=0, below=1)
+        check_range("attention.guard_min_density", self.guard_min_density, least=0.001, below=1)
+        check_choice("attention.guard_budgets", self.guard_budgets, ("equal", "mass"))
+        check_range("attention.guard_clips", self.guard_clips, least=1)
+        check_range("attention.guard_every", self.guard_every, least=1)
+        if self.kind in ("window", "pooled") and self.density is None:
             raise UserError(
-                "attention.density=null needs a profile, which attention=window does not make. "
-                "Give the window's share of the keys, as in attention.density=0.125."
+                f"attention.density=null needs a profile, which attention={self.kind} does not "
+                "make. Give its share of the keys, as in attention.density=0.125."
             )
+        if self.kind == "pooled" and self.tile_size == 1:
+            raise UserError(
+                "attention.tile_size=1 leaves attention=pooled nothing to pool. Set it to 64."
+            )
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether the loss guard sets the density."""
+        return self.kind == "dsv" and self.guard == "steer" and self.density is None

@@ -18,6 +18,7 @@ from dsv_train.parallel.mesh import Mesh, build_mesh
 from dsv_train.training.checkpoint import Saver, Snapshot, describe_data, take_snapshot
 from dsv_train.training.determinism import deterministic
 from dsv_train.training.faults import SkippedSteps, memory_advice
+from dsv_train.training.guard import check_gap
 from dsv_train.training.metrics import Record, as_json, open_metrics
 from dsv_train.training.peers import Peers
 from dsv_train.training.run_dir import claim
@@ -97,7 +98,7 @@ def _run_steps(
         return snapshot
 
     while trainer.step < config.trainer.steps:
-        row, batches = _timed_step(trainer, steps)
+        row, batches = _timed_step(trainer, cache, steps)
         row["skipped"] = int(skipped.note(row, batches))
         if _is_due(trainer.step, config.validation.every):
             # Validation can take many steps' time, which a stop does not have.
@@ -132,12 +133,16 @@ def _with_validation(
 
 
 def _timed_step(
-    trainer: Trainer, steps: Iterator[list[Batch]]
+    trainer: Trainer, cache: LatentCache, steps: Iterator[list[Batch]]
 ) -> tuple[dict[str, float], list[Batch]]:
     start = time.perf_counter()
     batches = next(steps)
     waited = time.perf_counter() - start
-    row = train_step(trainer, batches)
+    # Before the step, so that a stop in the middle of a check loses nothing.
+    guarded = check_gap(trainer, cache)
+    if guarded:
+        guarded["guard_seconds"] = time.perf_counter() - start - waited
+    row = train_step(trainer, batches) | guarded
     seconds = time.perf_counter() - start
     cells = sum(batch.latents[:, 0].numel() for batch in batches) * trainer.mesh.data_ranks
     speed = {

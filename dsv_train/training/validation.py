@@ -1,4 +1,4 @@
-"""The loss on held-out clips, with the same noise and times whenever it is measured."""
+"""The loss on chosen clips, with the same noise and times whenever it is measured."""
 
 from itertools import groupby
 from statistics import NormalDist
@@ -13,14 +13,17 @@ from dsv_train.training.trainer import Trainer
 _TIMES_PER_CLIP = 2
 
 
-@torch.no_grad()
 def validation_loss(trainer: Trainer, cache: LatentCache) -> float | None:
     """Of the training weights, with attention as the last step had it. None without clips."""
+    clips = list(validation_batches(cache, micro_batch=1, limit=trainer.config.validation.clips))
+    return fixed_loss(trainer, clips, _TIMES_PER_CLIP) if clips else None
+
+
+@torch.no_grad()
+def fixed_loss(trainer: Trainer, clips: list[Batch], times_per_clip: int) -> float:
+    """The mean over batches of one clip each, whose places count from 0. The same on all ranks."""
     config, mesh = trainer.config, trainer.mesh
-    clips = list(validation_batches(cache, micro_batch=1, limit=config.validation.clips))
-    if not clips:
-        return None
-    count = len(clips) * _TIMES_PER_CLIP
+    count = len(clips) * times_per_clip
     # Evenly spaced quantiles of the training times, which random ones would match only roughly.
     logits = [NormalDist().inv_cdf((index + 0.5) / count) for index in range(count)]
     objective = config.objective
@@ -38,7 +41,7 @@ def validation_loss(trainer: Trainer, cache: LatentCache) -> float | None:
         cases = [
             (clip, clip.places[0] + turn * len(clips))
             for clip in alike
-            for turn in range(_TIMES_PER_CLIP)
+            for turn in range(times_per_clip)
         ]
         # Sharded weights need every rank in every pass, so spare ranks repeat the last case.
         for first in range(0, len(cases), mesh.data_ranks):
@@ -47,4 +50,4 @@ def validation_loss(trainer: Trainer, cache: LatentCache) -> float | None:
             if mine < len(cases):
                 total += loss
     reshard(trainer.model)
-    return mesh.world.sum(total).item() / count
+    return mesh.world.from_first(mesh.world.sum(total).item()) / count

@@ -37,7 +37,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     _load_predictors(trainer, checkpoint)
     attention, before = trainer.attention, checkpoint.config.attention
     if all(getattr(before, key) == getattr(attention.config, key) for key in _SELECTION_KEYS):
-        attention.stages.load_json(state["blocks"])
+        attention.stages.load_json(state["blocks"], state.get("guard"))
         if attention.planning is not None:
             attention.planning.load_json(state["plan"])
     elif attention.config.kind == "dsv":

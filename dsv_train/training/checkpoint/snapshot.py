@@ -36,6 +36,7 @@ def take_snapshot(trainer: Trainer, **more: Any) -> Snapshot:
         **more,
         "plan": None if planning is None else planning.to_json(),
         "blocks": trainer.attention.stages.to_json(),
+        "guard": asdict(trainer.attention.stages.guard),
     }
     computed = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
     return Snapshot(trainer.step, state, computed)
