@@ -13,6 +13,10 @@ from dsv_train.errors import UserError
 COMMANDS = {
     "train": "train a model, or resume the run in run.dir",
     "prepare": "encode a folder of videos into a latent cache",
+    "sample": "make videos from prompts, with a checkpoint or an export",
+    "evaluate": "score a folder of samples: FVD and CLIP score",
+    "report": "write one HTML page on a run, or on several side by side",
+    "export": "write a checkpoint's weights as safetensors, for diffusers or from_pretrained",
     "bench": "time sparse against dense attention for a model and clip size",
     "plan": "find the layout, memory and step time of a run on a cluster, without a GPU",
 }

@@ -4,7 +4,11 @@ from dataclasses import dataclass, field
 
 from dsv_train.configs import training
 from dsv_train.configs.bench import BenchConfig
+from dsv_train.configs.evaluate import EvaluateConfig
+from dsv_train.configs.export import ExportConfig
 from dsv_train.configs.plan import PlanConfig
+from dsv_train.configs.report import ReportConfig
+from dsv_train.configs.sample import SampleConfig
 from dsv_train.data.config import DataConfig
 from dsv_train.errors import UserError
 from dsv_train.models.config import ModelConfig
@@ -24,6 +28,10 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     checkpoint: training.CheckpointConfig = field(default_factory=training.CheckpointConfig)
     validation: training.ValidationConfig = field(default_factory=training.ValidationConfig)
+    sample: SampleConfig = field(default_factory=SampleConfig)
+    evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
+    report: ReportConfig = field(default_factory=ReportConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
     bench: BenchConfig = field(default_factory=BenchConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
     wandb: training.WandbConfig = field(default_factory=training.WandbConfig)
