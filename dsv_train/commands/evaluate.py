@@ -1,0 +1,78 @@
+"""`dsv evaluate`: score a folder of samples against real videos and against their captions."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from dsv_train.configs.load import read_config
+from dsv_train.configs.schema import Config
+from dsv_train.data import DataConfig, read_dataset
+from dsv_train.data.builtin import builtin_folder
+from dsv_train.data.records import Record
+from dsv_train.errors import UserError
+from dsv_train.evaluation.scores import score
+from dsv_train.reporting.files import cache_folder, check_writable, write_output
+
+logger = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    if int(os.environ.get("RANK", "0")):
+        return
+    asked, run_dir = config.evaluate, Path(config.run.dir)
+    folder = Path(asked.samples or config.sample.dir or run_dir / "samples").expanduser()
+    try:
+        samples = read_dataset(folder)
+    except UserError as error:
+        raise UserError(
+            f"evaluate.samples={folder} cannot be scored. {error} `dsv sample` makes such a folder."
+        ) from error
+    needs_reference = bool(asked.i3d or asked.extractor)
+    data = _real_data(config) if needs_reference else replace(config.data, path=None)
+    reference = _read_reference(data) if needs_reference else []
+    output = Path(asked.output or run_dir / "evaluation.json").expanduser()
+    check_writable("evaluate.output", output)
+
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    scores = score(asked, samples, reference, data, device)
+    text = json.dumps({"samples": str(folder), "reference": data.path, **scores}, indent=2)
+    print(text)
+    write_output("evaluate.output", output, f"{text}\n")
+    logger.info("The scores are in %s.", output)
+
+
+def _real_data(config: Config) -> DataConfig:
+    """Its `path` names the real videos, and its other keys say how to read them."""
+    run_dir, reference = Path(config.run.dir), config.evaluate.reference
+    if reference or config.data.path:
+        return replace(config.data, path=reference or config.data.path)
+    if (run_dir / "config.yaml").is_file():
+        trained = read_config(run_dir / "config.yaml")
+        if trained.data.path:
+            return trained.data
+        builtin = builtin_folder(
+            cache_folder(run_dir, trained), trained.data.sizes, trained.data.fps
+        )
+        if builtin.is_dir():
+            return replace(trained.data, path=str(builtin))
+    raise UserError(
+        f"evaluate.reference is not set, and run.dir={run_dir} names no dataset to take instead. "
+        "Set it to a folder or manifest of real videos."
+    )
+
+
+def _read_reference(data: DataConfig) -> Sequence[Record]:
+    try:
+        return read_dataset(
+            str(data.path),
+            path_column=data.path_column,
+            caption_column=data.caption_column,
+            video_dir=data.video_dir,
+        )
+    except UserError as error:
+        raise UserError(f"evaluate.reference={data.path} cannot be used. {error}") from error

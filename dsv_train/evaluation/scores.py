@@ -1,0 +1,160 @@
+"""Score a set of samples, and say what each figure was measured on."""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from dsv_train.configs.evaluate import EvaluateConfig
+from dsv_train.data.config import DataConfig, Size
+from dsv_train.data.records import Record
+from dsv_train.errors import UserError
+from dsv_train.evaluation.clip_score import ClipScore
+from dsv_train.evaluation.extractors import Extractor, load_extractor, load_i3d
+from dsv_train.evaluation.frechet import extract, frechet_distance
+from dsv_train.evaluation.scored_clips import OpeningFrames, frames_across, shuffled
+
+logger = logging.getLogger(__name__)
+
+_USUAL_CLIPS = 2048
+# Only the standard I3D's distance goes by the name of FVD.
+_DISTANCES = {"evaluate.i3d": "fvd", "evaluate.extractor": "frechet_distance"}
+
+
+@torch.no_grad()
+def score(
+    config: EvaluateConfig,
+    samples: Sequence[Record],
+    reference: Sequence[Record],
+    data: DataConfig,
+    device: torch.device,
+) -> dict[str, Any]:
+    """JSON: an entry for each score, and `warnings`. data: how the real videos are read."""
+    # Every model is loaded before any work, so that a wrong name costs no time.
+    extractors: dict[str, Extractor] = {}
+    if config.i3d:
+        extractors["evaluate.i3d"] = load_i3d(config.i3d, device)
+    if config.extractor:
+        extractors["evaluate.extractor"] = load_extractor(config.extractor, device)
+    captioned = _captioned(samples, config.clips) if config.clip_model else []
+    clip_score = ClipScore(config.clip_model, device) if config.clip_model else None
+
+    scores: dict[str, Any] = {}
+    warnings: list[str] = []
+    # TF32 would make the figures depend on the GPU.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        if extractors:
+            scores |= _distances(config, extractors, samples, reference, data, warnings)
+        if clip_score is not None:
+            scores["clip_score"] = _clip_scores(config, clip_score, captioned)
+            if len(captioned) < min(len(samples), config.clips):
+                left_out = len(samples) - len(captioned)
+                warnings.append(f"The CLIP score leaves out {left_out:,} samples with no caption.")
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return scores | {"warnings": warnings}
+
+
+def _distances(
+    config: EvaluateConfig,
+    extractors: dict[str, Extractor],
+    samples: Sequence[Record],
+    reference: Sequence[Record],
+    data: DataConfig,
+    warnings: list[str],
+) -> dict[str, Any]:
+    if len(samples) < 2:
+        raise UserError(
+            "evaluate.samples holds one video, and a Fréchet distance needs two or more. Sample "
+            "more, or set evaluate.i3d=null and evaluate.extractor=null."
+        )
+    # Real clips get the samples' size, or the distance would measure the resolution.
+    size = _size_of(samples[0], config.frames)
+    ours = OpeningFrames(samples, config.clips, size, None, data.decode_timeout)
+    generated = _features(ours, extractors, "samples")
+    if ours.faults:
+        # To leave out the worst samples would flatter the rest.
+        raise UserError(
+            f"evaluate.samples holds {len(ours.faults):,} unusable videos, such as "
+            f"{ours.faults[0]}. Make them again, or lower evaluate.frames if they are too short."
+        )
+    theirs = OpeningFrames(reference, config.clips, size, data.fps, data.decode_timeout)
+    real = _features(theirs, extractors, "real clips")
+    if theirs.count < 2:
+        example = f" ({theirs.faults[0]})" if theirs.faults else ""
+        raise UserError(
+            f"evaluate.reference has fewer than two usable videos{example}. Name a larger "
+            "dataset, or lower evaluate.frames if they are too short."
+        )
+    if theirs.faults:
+        warnings.append(
+            f"{len(theirs.faults):,} real videos were passed over, such as {theirs.faults[0]}."
+        )
+    if min(ours.count, theirs.count) < _USUAL_CLIPS:
+        warnings.append(
+            f"Too few clips: {ours.count:,} samples and {theirs.count:,} real ones, where "
+            f"{_USUAL_CLIPS:,} of each are usual. A Fréchet distance comes out higher on fewer "
+            "clips, so compare it only with one from the same numbers."
+        )
+    return {
+        _DISTANCES[key]: {
+            "value": frechet_distance(real[key], generated[key]),
+            "model": getattr(config, key.removeprefix("evaluate.")),
+            "samples": ours.count,
+            "real_clips": theirs.count,
+            "size": str(size),
+        }
+        for key in extractors
+    }
+
+
+def _size_of(sample: Record, frames: int) -> Size:
+    size = Size(*frames_across(sample, frames).shape[:3])
+    if size.frames < frames:
+        raise UserError(
+            f"evaluate.frames={frames} is more than the {size.frames} frames of {sample.path}. "
+            f"Set evaluate.frames={size.frames}, or make longer samples."
+        )
+    return size
+
+
+def _features(
+    clips: OpeningFrames, extractors: dict[str, Extractor], what: str
+) -> dict[str, Tensor]:
+    logger.info("Extracting the features of the %s.", what)
+    return extract(tqdm(clips, unit="batch", disable=None, leave=False), extractors)
+
+
+def _captioned(samples: Sequence[Record], limit: int) -> list[Record]:
+    captioned = list(islice((each for each in shuffled(samples) if each.caption.strip()), limit))
+    if not captioned:
+        raise UserError(
+            "evaluate.samples has no captions, which the CLIP score needs. Add a metadata.csv "
+            "with the columns file_name and text, or set evaluate.clip_model=null."
+        )
+    return captioned
+
+
+def _clip_scores(
+    config: EvaluateConfig, clip_score: ClipScore, samples: list[Record]
+) -> dict[str, Any]:
+    logger.info("Comparing the samples with their captions.")
+    values = [
+        clip_score(frames_across(sample, config.frames), sample.caption)
+        for sample in tqdm(samples, unit="video", disable=None, leave=False)
+    ]
+    if not all(map(math.isfinite, values)):
+        raise UserError("evaluate.clip_model gave scores that are not finite. Check its weights.")
+    spread = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    return {
+        "value": statistics.fmean(values),
+        "standard_error": spread,
+        "model": config.clip_model,
+        "samples": len(values),
+    }
