@@ -1,0 +1,190 @@
+"""Charts with one line for each run. The page names the runs, so no chart holds a user's text."""
+
+import io
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+
+from dsv_train.reporting.panels import Panel, data_uri
+from dsv_train.reporting.runs import Run
+
+Style = Callable[[Axes], None]
+_MOST_MARKERS = 40
+_UNITS = (("Days", 86_400), ("Hours", 3600), ("Minutes", 60), ("Seconds", 1))
+
+
+class Line(NamedTuple):
+    colour: str
+    x: np.ndarray
+    y: np.ndarray
+
+
+def new_chart() -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(4.4, 2.9), layout="constrained")
+    axes = figure.subplots()
+    axes.tick_params(labelsize=9)
+    return figure, axes
+
+
+def label_steps(axes: Axes) -> None:
+    axes.set_xlabel("Step")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def as_svg(figure: Figure, dpi: int = 100) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", dpi=dpi, metadata={"Date": None})
+    return data_uri(file.getvalue(), "image/svg+xml")
+
+
+def loss_panels(runs: list[Run]) -> list[Panel]:
+    window = _window(runs)
+    unit = _time_unit(runs)
+    panels = []
+    for key, title, steps, caption, absent in (
+        ("loss", "Training loss", window, _means_of(window), "No step has been recorded yet."),
+        ("val_loss", "Held-out loss", 1, "At fixed noise and times.", "No validation has run."),
+    ):
+        by_step = _lines(runs, "step", key, steps)
+        by_time = [
+            line._replace(x=line.x / unit[1]) for line in _lines(runs, "seconds", key, steps)
+        ]
+        clock = "The clock leaves out validation and restarts."
+        panels += [
+            _chart(f"{title} against steps", caption, absent, by_step, _log_if_wide),
+            _chart(f"{title} against time", clock, absent, by_time, _log_if_wide, unit[0]),
+        ]
+    return panels
+
+
+def sparsity_panels(runs: list[Run]) -> list[Panel]:
+    window = _window(runs)
+    no_predictors = "Only attention=dsv and dsv_paper have predictors and a profile."
+
+    gaps, losses = _lines(runs, "step", "loss_gap", 1), _block_means(runs, "predictor_loss")
+    return [
+        _chart(
+            "Keys skipped",
+            "The mean over all blocks.",
+            "No step has been recorded yet.",
+            _lines(runs, "step", "sparsity", math.ceil(window / 8)),
+            _share,
+        ),
+        _chart(
+            "Loss gap",
+            "Sparse over dense loss on the same clips, minus 1. Dashed: attention.tolerance.",
+            "The loss guard measures it once a block is sparse.",
+            gaps,
+            partial(_with_limits, runs, gaps, "tolerance", _percent),
+        ),
+        _chart(
+            "Predictor loss",
+            "The mean over the blocks. Dashed: attention.threshold.",
+            no_predictors,
+            losses,
+            partial(_with_limits, runs, losses, "threshold", _log_if_wide),
+        ),
+        _chart(
+            "Kept mass",
+            "The attention that the budgets hold, or would hold in a block that is still dense.",
+            no_predictors,
+            _block_means(runs, "kept_mass"),
+            _share,
+        ),
+    ]
+
+
+def window_means(x: np.ndarray, y: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of each `window` points in turn. Those whose y is NaN are left out."""
+    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
+    # Equal windows but for one point: a short last one would be noisy just where people look.
+    bins = np.arange(len(x)) * max(1, len(x) // window) // max(1, len(x))
+    sizes = np.bincount(bins)
+    return np.bincount(bins, x) / sizes, np.bincount(bins, y) / sizes
+
+
+def _window(runs: list[Run]) -> int:
+    """The same for all runs. A longer run gets both smoother lines and more points."""
+    return max(1, round(math.sqrt(max(run.history.last_step for run in runs)) / 2))
+
+
+def _means_of(window: int) -> str:
+    return f"Each point is the mean of about {window:,} steps." if window > 1 else ""
+
+
+def _time_unit(runs: list[Run]) -> tuple[str, int]:
+    longest = max(run.history.curves["seconds"].max(initial=0) for run in runs)
+    return next((unit for unit in _UNITS if longest >= 3 * unit[1]), _UNITS[-1])
+
+
+def _lines(runs: list[Run], x: str, y: str, window: int) -> list[Line]:
+    return [
+        Line(run.colour, *window_means(run.history.curves[x], run.history.curves[y], window))
+        for run in runs
+        if len(run.history.measured(y))
+    ]
+
+
+def _block_means(runs: list[Run], key: str) -> list[Line]:
+    tables = [(run.colour, run.history.tables.get(key)) for run in runs]
+    return [Line(colour, table.steps, table.values.mean(1)) for colour, table in tables if table]
+
+
+def _chart(
+    title: str,
+    caption: str,
+    absent: str,
+    lines: list[Line],
+    style: Style,
+    time_unit: str | None = None,
+) -> Panel:
+    if not lines:
+        return Panel(title, absent)
+    figure, axes = new_chart()
+    for colour, x, y in lines:
+        marker = "o" if len(x) <= _MOST_MARKERS else ""
+        axes.plot(x, y, color=colour, linewidth=1.3, marker=marker, markersize=3)
+    if time_unit:
+        axes.set_xlabel(time_unit)
+    else:
+        label_steps(axes)
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    style(axes)
+    return Panel(title, caption, as_svg(figure))
+
+
+def _with_limits(runs: list[Run], lines: list[Line], key: str, style: Style, axes: Axes) -> None:
+    """Dash each drawn run's `attention.<key>`."""
+    for run in runs:
+        if run.config and any(line.colour == run.colour for line in lines):
+            limit = getattr(run.config.attention, key)
+            axes.axhline(limit, color=run.colour, linestyle="--", linewidth=0.8)
+    style(axes)
+
+
+def _log_if_wide(axes: Axes) -> None:
+    """Or the first steps' high losses would flatten all the rest."""
+    low, high = axes.dataLim.intervaly
+    if 0 < 5 * low < high:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _percent(axes: Axes) -> None:
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _share(axes: Axes) -> None:
+    axes.set_ylim(-0.02, 1.02)
+    _percent(axes)

@@ -1,0 +1,142 @@
+"""Where one query looks in one training clip, by a run's newest checkpoint."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dsv_train.attention.block import BlockAttention
+from dsv_train.attention.selectors import Share
+from dsv_train.configs.report import ReportConfig
+from dsv_train.configs.sample import SampleConfig
+from dsv_train.configs.schema import Config
+from dsv_train.data import Batch, LatentCache
+from dsv_train.data.loader import probe_batches
+from dsv_train.errors import UserError
+from dsv_train.models.config import ModelConfig
+from dsv_train.parallel.mesh import Mesh
+from dsv_train.reporting.files import cache_folder
+from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+from dsv_train.training.objective import Draw, flow_loss
+from dsv_train.training.trained import SampledShape, load_trained
+from dsv_train.training.trainer import Trainer
+
+Place = tuple[int, int, int]
+
+_HALF_NOISE = Draw(0.5, noise_seed=0, keeps_caption=True)
+_BLOCKS, _HEADS = 3, 2
+_MOST_CPU_OPERATIONS = 1e13  # A few minutes of one core.
+# The training weights and the saved stages, whatever would be faster on this machine.
+_AS_TRAINED = Config(
+    sample=SampleConfig(weights="model"), attention=AttentionConfig(dispatch="always")
+)
+
+
+class HeadView(NamedTuple):
+    block: int
+    head: int
+    weights: np.ndarray  # [T, H, W] in tokens: the query's softmax over all keys.
+    kept: np.ndarray | None  # Bool, likewise. None in a dense block.
+
+
+@dataclass(frozen=True)
+class QueryView:
+    step: int
+    clip: str
+    frames: np.ndarray  # uint8 [T, H, W, 3], decoded from the cache.
+    place: Place  # In tokens.
+    heads: list[HeadView]
+
+
+@torch.no_grad()
+def view_query(run_dir: Path, config: ReportConfig) -> QueryView:
+    """Raises a UserError that says what the run lacks."""
+    if not list_checkpoints(run_dir):
+        raise UserError("The run has no checkpoint.")
+    checkpoint = open_checkpoint(run_dir, ("model", "predictors"))
+    model = checkpoint.config.model
+    blocks = _chosen("blocks", config.blocks, model.blocks, _BLOCKS)
+    heads = _chosen("heads", config.heads, model.heads, _HEADS)
+    cache = _open_cache(run_dir, checkpoint)
+    (clip,) = probe_batches(cache, 1)
+    _, channels, t, h, w = clip.latents.shape
+    grid = model.token_grid((t, h, w))
+    device = _device(model, math.prod(grid))
+
+    frames = cache.codec(device).decode(clip.latents)[0].cpu().numpy()
+    shape = SampledShape(channels, cache.text_dim, [(t, h, w)])
+    trainer = load_trained(_AS_TRAINED, checkpoint, shape, Mesh(device))
+    t, h, w = (min(int(x * size), size - 1) for x, size in zip(config.query, grid, strict=True))
+    views = view_heads(trainer, clip, (t, h, w), blocks, heads)
+    return QueryView(checkpoint.step, clip.names[0], frames, (t, h, w), views)
+
+
+@torch.no_grad()
+def view_heads(
+    trainer: Trainer, clip: Batch, place: Place, blocks: list[int], heads: list[int]
+) -> list[HeadView]:
+    """One forward pass, with the blocks as sparse as they were trained."""
+    grid = trainer.config.model.token_grid(clip.latents.shape[2:])
+    layout = trainer.attention.prepare(grid)
+    t, h, w = layout.positions.cpu().unbind(1)
+    tokens = torch.empty(grid, dtype=torch.int64)  # Each place's number in the layout's order.
+    tokens[t, h, w] = torch.arange(layout.total)
+    query = int(tokens[place])
+    views = []
+
+    def look(block: int, module: nn.Module, qkv: tuple[Tensor, ...]) -> None:
+        assert isinstance(module, BlockAttention)
+        q, k, _ = qkv
+        selection = None if module.selector is None else module.selector(q, k, Share())
+        for head in heads:
+            scores = (k[0, head].float() * q[0, head, query].float()).sum(-1)
+            weights = (scores / math.sqrt(q.shape[-1])).softmax(0).cpu()[tokens].numpy()
+            kept = None
+            if selection is not None:
+                row = 0, head, query // selection.group_size
+                tiles = selection.tiles[row][: selection.counts[row]].cpu()
+                kept = np.isin(tokens // selection.tile_size, tiles)
+            views.append(HeadView(block, head, weights, kept))
+
+    modules = trainer.attention.modules
+    hooks = [modules[block].register_forward_pre_hook(partial(look, block)) for block in blocks]
+    flow_loss(trainer.model, clip, [_HALF_NOISE], layout, trainer.dtype)
+    for hook in hooks:
+        hook.remove()
+    return views
+
+
+def _chosen(name: str, asked: list[int], count: int, default: int) -> list[int]:
+    if max(asked, default=0) >= count:
+        raise UserError(
+            f"report.{name}={asked} goes beyond this model's {count} {name}. "
+            f"Give numbers from 0 to {count - 1}."
+        )
+    return sorted(set(asked or np.linspace(0, count - 1, default).round().astype(int).tolist()))
+
+
+def _open_cache(run_dir: Path, checkpoint: Checkpoint) -> LatentCache:
+    folder = cache_folder(run_dir, checkpoint.config)
+    if not folder.is_dir():
+        raise UserError(f"The run's latent cache, {folder}, is not at hand.")
+    cache = LatentCache(folder)
+    for part in ("codec", "text_encoder"):
+        if cache.description[part]["id"] != checkpoint.data[part]["id"]:
+            raise UserError(f"The cache {folder} has been made anew with other encoders.")
+    return cache
+
+
+def _device(model: ModelConfig, tokens: int) -> torch.device:
+    """The CPU wherever it will do, since the run itself may be filling the GPU."""
+    in_a_block = 2 * tokens * model.width * (6 * model.width + 3 * model.mlp_size + 2 * tokens)
+    if model.blocks * in_a_block <= _MOST_CPU_OPERATIONS:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(f"A pass of this model over {tokens:,} tokens needs a GPU.")
+    return torch.device("cuda:0")

@@ -1,0 +1,57 @@
+"""A run's videos, as many as leave the page small enough to send."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from dsv_train.errors import UserError
+from dsv_train.evaluation.videos import read_manifest
+from dsv_train.reporting.panels import Panel, data_uri
+from dsv_train.reporting.runs import Run
+
+_SAMPLES, _STEPS, _OF_A_STEP = 8, 4, 2
+_MOST_BYTES = 10_000_000  # Of a run's samples, and again of its validation videos.
+
+
+def sample_panels(run: Run) -> list[Panel]:
+    absent = "The run's folder has no samples. `dsv sample` makes them."
+    return _videos({"": run.folder / "samples"}, _SAMPLES) or [Panel("", absent)]
+
+
+def validation_panels(run: Run) -> list[Panel]:
+    """The newest first."""
+    names = (re.fullmatch(r"step_(\d+)", path.name) for path in run.folder.glob("validation/*"))
+    # A folder past the last row is half written, or left from before a resume.
+    found = {int(name[1]): name[0] for name in names if name}
+    steps = sorted((step for step in found if step <= run.history.last_step), reverse=True)
+    spread = np.linspace(0, len(steps) - 1, min(_STEPS, len(steps))).round().astype(int)
+    folders = {f"Step {steps[n]:,}": run.folder / "validation" / found[steps[n]] for n in spread}
+    absent = "Training has made none. validation.videos_every says how often it does."
+    return _videos(folders, _OF_A_STEP) or [Panel("", absent)]
+
+
+def _videos(folders: dict[str, Path], most_of_each: int) -> list[Panel]:
+    """folders: by the title of their videos."""
+    panels, room, left_out = [], _MOST_BYTES, 0
+    for title, folder in folders.items():
+        try:
+            listed = list(read_manifest(folder).items())
+        except (UserError, OSError):
+            panels.append(Panel(title, f"{folder} has no readable list of samples."))
+            continue
+        left_out += len(listed[most_of_each:])
+        for name, caption in listed[:most_of_each]:
+            try:
+                if (folder / name).stat().st_size > room:
+                    left_out += 1
+                    continue
+                content = (folder / name).read_bytes()
+            except OSError as error:
+                panels.append(Panel(title, f"{name} cannot be read: {error.strerror}."))
+                continue
+            room -= len(content)
+            panels.append(Panel(title, caption, data_uri(content, "video/mp4")))
+    if left_out:
+        panels.append(Panel("", f"Left out to keep the page small: {left_out:,} more."))
+    return panels
