@@ -16,7 +16,7 @@ from dsv_train.data.builtin import builtin_folder
 from dsv_train.data.records import Record
 from dsv_train.errors import UserError
 from dsv_train.evaluation.scores import score
-from dsv_train.reporting.files import cache_folder, check_writable, write_output
+from dsv_train.reporting.files import SCORES, cache_folder, check_writable, write_output
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,17 @@ def run(config: Config) -> None:
     needs_reference = bool(asked.i3d or asked.extractor)
     data = _real_data(config) if needs_reference else replace(config.data, path=None)
     reference = _read_reference(data) if needs_reference else []
-    output = Path(asked.output or run_dir / "evaluation.json").expanduser()
+    output = Path(asked.output or run_dir / SCORES).expanduser()
     check_writable("evaluate.output", output)
 
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    scores = score(asked, samples, reference, data, device)
+    try:
+        scores = score(asked, samples, reference, data, device)
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "The GPU ran out of memory. Choose a free one with CUDA_VISIBLE_DEVICES, or set that "
+            "to nothing to score on the CPU."
+        ) from None
     text = json.dumps({"samples": str(folder), "reference": data.path, **scores}, indent=2)
     print(text)
     write_output("evaluate.output", output, f"{text}\n")
@@ -48,18 +54,20 @@ def run(config: Config) -> None:
 
 def _real_data(config: Config) -> DataConfig:
     """Its `path` names the real videos, and its other keys say how to read them."""
-    run_dir, reference = Path(config.run.dir), config.evaluate.reference
-    if reference or config.data.path:
-        return replace(config.data, path=reference or config.data.path)
-    if (run_dir / "config.yaml").is_file():
-        trained = read_config(run_dir / "config.yaml")
+    run_dir = Path(config.run.dir)
+    trained = read_config(run_dir / "config.yaml") if (run_dir / "config.yaml").is_file() else None
+    # At another rate than the model learned, the distance would measure the speed of motion.
+    fps = config.data.fps or (trained.data.fps if trained else None)
+    if path := config.evaluate.reference or config.data.path:
+        return replace(config.data, path=path, fps=fps)
+    if trained:
         if trained.data.path:
-            return trained.data
+            return replace(trained.data, fps=fps)
         builtin = builtin_folder(
             cache_folder(run_dir, trained), trained.data.sizes, trained.data.fps
         )
         if builtin.is_dir():
-            return replace(trained.data, path=str(builtin))
+            return replace(trained.data, path=str(builtin), fps=fps)
     raise UserError(
         f"evaluate.reference is not set, and run.dir={run_dir} names no dataset to take instead. "
         "Set it to a folder or manifest of real videos."

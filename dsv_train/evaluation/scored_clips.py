@@ -1,5 +1,6 @@
 """Which videos are scored, and which of their frames."""
 
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,11 +16,19 @@ from dsv_train.data.records import Record
 from dsv_train.data.video import BadClip, play
 
 _BATCH = 8
+_PLAIN_NAME = re.compile(r".*-([0-9a-f]{8})-\d+\.mp4")
 
 
 def shuffled(records: Sequence[Record]) -> Iterator[Record]:
     """Always in the same order. Manifests are often sorted by class, so their head is no sample."""
     return (records[int(index)] for index in np.random.RandomState(0).permutation(len(records)))
+
+
+def mixes_settings(samples: Sequence[Record]) -> bool:
+    """Whether a prompt's files differ in the digest that `videos.plain_name` puts in a name."""
+    names = ((each.caption, _PLAIN_NAME.fullmatch(each.path.name)) for each in samples)
+    digests = {(caption, name[1]) for caption, name in names if name and caption}
+    return len(digests) > len({caption for caption, _ in digests})
 
 
 def frames_across(record: Record, count: int) -> np.ndarray:
@@ -39,16 +48,16 @@ class OpeningFrames:
     def __init__(
         self, records: Sequence[Record], limit: int, size: Size, fps: float | None, timeout: float
     ) -> None:
-        self._records, self._limit = records, limit
+        self._records = records
         self._size, self._fps, self._timeout = size, fps, timeout
-        self.count = 0
+        self.count, self.most = 0, min(limit, len(records))
         self.faults: list[BadClip] = []
 
     def __iter__(self) -> Iterator[Tensor]:
         waiting, workers = shuffled(self._records), min(_BATCH, default_workers())
         pool = DecoderPool(workers, [self._size], self._fps, self._timeout)
         with ThreadPoolExecutor(workers) as threads, closing(pool):
-            while records := list(islice(waiting, min(_BATCH, self._limit - self.count))):
+            while records := list(islice(waiting, min(_BATCH, self.most - self.count))):
                 outcomes = list(threads.map(lambda record: self._read(pool, record), records))
                 self.faults += [each for each in outcomes if isinstance(each, BadClip)]
                 if clips := [each for each in outcomes if isinstance(each, np.ndarray)]:

@@ -3,10 +3,11 @@
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -14,11 +15,12 @@ from tqdm import tqdm
 from dsv_train.configs.evaluate import EvaluateConfig
 from dsv_train.data.config import DataConfig, Size
 from dsv_train.data.records import Record
+from dsv_train.data.video import BadClip
 from dsv_train.errors import UserError
 from dsv_train.evaluation.clip_score import ClipScore
 from dsv_train.evaluation.extractors import Extractor, load_extractor, load_i3d
 from dsv_train.evaluation.frechet import extract, frechet_distance
-from dsv_train.evaluation.scored_clips import OpeningFrames, frames_across, shuffled
+from dsv_train.evaluation.scored_clips import OpeningFrames, frames_across, mixes_settings, shuffled
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,11 @@ def score(
 
     scores: dict[str, Any] = {}
     warnings: list[str] = []
+    if mixes_settings(samples):
+        warnings.append(
+            "The samples come from more than one checkpoint or setting, and are scored as one "
+            "set. Give each its own sample.dir."
+        )
     # TF32 would make the figures depend on the GPU.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         if extractors:
@@ -55,7 +62,7 @@ def score(
             scores["clip_score"] = _clip_scores(config, clip_score, captioned)
             if len(captioned) < min(len(samples), config.clips):
                 left_out = len(samples) - len(captioned)
-                warnings.append(f"The CLIP score leaves out {left_out:,} samples with no caption.")
+                warnings.append(f"The CLIP score leaves out samples with no caption: {left_out:,}.")
     for warning in warnings:
         logger.warning("%s", warning)
     return scores | {"warnings": warnings}
@@ -80,10 +87,7 @@ def _distances(
     generated = _features(ours, extractors, "samples")
     if ours.faults:
         # To leave out the worst samples would flatter the rest.
-        raise UserError(
-            f"evaluate.samples holds {len(ours.faults):,} unusable videos, such as "
-            f"{ours.faults[0]}. Make them again, or lower evaluate.frames if they are too short."
-        )
+        raise _unusable(ours.faults[0])
     theirs = OpeningFrames(reference, config.clips, size, data.fps, data.decode_timeout)
     real = _features(theirs, extractors, "real clips")
     if theirs.count < 2:
@@ -99,7 +103,7 @@ def _distances(
     if min(ours.count, theirs.count) < _USUAL_CLIPS:
         warnings.append(
             f"Too few clips: {ours.count:,} samples and {theirs.count:,} real ones, where "
-            f"{_USUAL_CLIPS:,} of each are usual. A Fréchet distance comes out higher on fewer "
+            f"{_USUAL_CLIPS:,} of each are usual. The distance comes out higher on fewer "
             "clips, so compare it only with one from the same numbers."
         )
     return {
@@ -109,13 +113,28 @@ def _distances(
             "samples": ours.count,
             "real_clips": theirs.count,
             "size": str(size),
+            "real_fps": data.fps,
         }
         for key in extractors
     }
 
 
+def _unusable(fault: BadClip) -> UserError:
+    return UserError(
+        f"evaluate.samples holds unusable videos, such as {fault}. Make them again, or lower "
+        "evaluate.frames if they are too short."
+    )
+
+
+def _frames_of(sample: Record, count: int) -> np.ndarray:
+    try:
+        return frames_across(sample, count)
+    except BadClip as fault:
+        raise _unusable(fault) from None
+
+
 def _size_of(sample: Record, frames: int) -> Size:
-    size = Size(*frames_across(sample, frames).shape[:3])
+    size = Size(*_frames_of(sample, frames).shape[:3])
     if size.frames < frames:
         raise UserError(
             f"evaluate.frames={frames} is more than the {size.frames} frames of {sample.path}. "
@@ -128,7 +147,14 @@ def _features(
     clips: OpeningFrames, extractors: dict[str, Extractor], what: str
 ) -> dict[str, Tensor]:
     logger.info("Extracting the features of the %s.", what)
-    return extract(tqdm(clips, unit="batch", disable=None, leave=False), extractors)
+
+    def counted() -> Iterator[Tensor]:
+        with tqdm(total=clips.most, unit="clip", disable=None, leave=False) as bar:
+            for batch in clips:
+                yield batch
+                bar.update(len(batch))
+
+    return extract(counted(), extractors)
 
 
 def _captioned(samples: Sequence[Record], limit: int) -> list[Record]:
@@ -146,7 +172,7 @@ def _clip_scores(
 ) -> dict[str, Any]:
     logger.info("Comparing the samples with their captions.")
     values = [
-        clip_score(frames_across(sample, config.frames), sample.caption)
+        clip_score(_frames_of(sample, config.frames), sample.caption)
         for sample in tqdm(samples, unit="video", disable=None, leave=False)
     ]
     if not all(map(math.isfinite, values)):

@@ -87,7 +87,7 @@ def test_each_sample_is_held_to_its_own_caption_across_its_length(clip, tmp_path
     )
     assert scores["clip_score"]["value"] == pytest.approx((first + second) / 2, rel=1e-4)
     assert scores["clip_score"]["standard_error"] == pytest.approx(abs(first - second) / 2, 1e-3)
-    assert scores["warnings"] == ["The CLIP score leaves out 1 samples with no caption."]
+    assert scores["warnings"] == ["The CLIP score leaves out samples with no caption: 1."]
 
 
 def test_a_folder_without_its_tokenizer_is_refused(clip, tmp_path):

@@ -6,13 +6,13 @@ import shutil
 import numpy as np
 import pytest
 
-from dsv_train.commands import evaluate
+from dsv_train.commands import evaluate, report
 from dsv_train.configs.load import load_config
-from dsv_train.data import read_video
+from dsv_train.data import read_dataset, read_video
 from dsv_train.data.builtin import builtin_folder
 from dsv_train.errors import UserError
 from dsv_train.evaluation import scored_clips
-from dsv_train.evaluation.videos import add_to_manifest, write_video
+from dsv_train.evaluation.videos import add_to_manifest, plain_name, write_video
 from dsv_train.training.run_dir import write_config
 from tests.evaluation.test_fvd import reference_distance, save_stand_in_i3d
 
@@ -75,6 +75,7 @@ def test_samples_are_compared_with_the_run_s_dataset_cut_to_their_size(folder, m
         "samples": 3,
         "real_clips": 10,
         "size": "9x16x16",
+        "real_fps": None,
     }
     means = reference_distance(*(each.mean(1) for each in both))
     assert scores["frechet_distance"]["value"] == pytest.approx(means, rel=1e-4)
@@ -95,11 +96,39 @@ def test_another_extractor_s_figure_is_not_called_fvd(folder, monkeypatch):
     assert scores.keys() == {"samples", "reference", "frechet_distance", "warnings"}
     distance = scores["frechet_distance"]
     assert (distance["samples"], distance["real_clips"], scores["warnings"]) == (2, 2, [])
+    report.run(load_config([f"run.dir={folder}"]))
+    page = (folder / "report.html").read_text()
+    assert f"{distance['value']:,.2f} (2 samples" in page and "FVD" not in page
 
 
-def test_a_broken_sample_is_not_passed_over(folder):
-    (folder / "samples" / "2.mp4").write_bytes(b"")
-    with pytest.raises(UserError, match=r"1 unusable videos, such as .*2\.mp4"):
+def test_another_reference_is_read_at_the_rate_that_the_run_learned(tmp_path):
+    write_clips(tmp_path / "samples", 2)
+    write_clips(tmp_path / "real", 3, frames=18)
+    write_config(load_config([f"run.dir={tmp_path}", "data.path=elsewhere", "data.fps=4"]))
+    scores = run(tmp_path, *OWN_EXTRACTOR, f"evaluate.reference={tmp_path / 'real'}")
+    real = np.stack([read_video(tmp_path / f"real/{n}.mp4").frames[::2] for n in range(3)])
+    wanted = reference_distance(real.mean((1, 2, 3)), colours(tmp_path / "samples", 2).mean(1))
+    assert scores["frechet_distance"]["value"] == pytest.approx(wanted, rel=1e-4)
+
+
+def test_samples_of_two_checkpoints_in_one_folder_draw_a_warning(tmp_path):
+    def add(prompt, seed, settings):
+        name = plain_name(prompt, seed, settings)
+        write_video(tmp_path / name, np.full((9, 16, 16, 3), 50 * seed, np.uint8), 8)
+        add_to_manifest(tmp_path, {name: prompt})
+
+    for prompt, seed in ("a cat", 0), ("a cat", 1), ("a dog", 0):
+        add(prompt, seed, "step 50")
+    assert not scored_clips.mixes_settings(read_dataset(tmp_path))
+    add("a dog", 2, "step 100")
+    folders = f"evaluate.samples={tmp_path}", f"evaluate.reference={tmp_path}"
+    assert "more than one checkpoint" in run(tmp_path, *OWN_EXTRACTOR, *folders)["warnings"][0]
+
+
+@pytest.mark.parametrize("name", ["0.mp4", "2.mp4"])
+def test_a_broken_sample_is_not_passed_over(name, folder):
+    (folder / "samples" / name).write_bytes(b"")
+    with pytest.raises(UserError, match=rf"evaluate\.samples .*{name}.* Make them again"):
         run(folder, *OWN_EXTRACTOR, f"evaluate.reference={folder / 'real'}")
 
 
