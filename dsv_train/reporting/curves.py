@@ -66,8 +66,8 @@ def loss_panels(runs: list[Run]) -> list[Panel]:
 
 def sparsity_panels(runs: list[Run]) -> list[Panel]:
     window = _window(runs)
+    last_step = max(run.history.last_step for run in runs)
     no_predictors = "Only attention=dsv and dsv_paper have predictors and a profile."
-
     gaps, losses = _lines(runs, "step", "loss_gap", 1), _block_means(runs, "predictor_loss")
     return [
         _chart(
@@ -82,7 +82,7 @@ def sparsity_panels(runs: list[Run]) -> list[Panel]:
             "Sparse over dense loss on the same clips, minus 1. Dashed: attention.tolerance.",
             "The loss guard measures it once a block is sparse.",
             gaps,
-            partial(_with_limits, runs, gaps, "tolerance", _percent),
+            partial(_with_limits, runs, gaps, "tolerance", partial(_gap, last_step)),
         ),
         _chart(
             "Predictor loss",
@@ -181,10 +181,13 @@ def _log_if_wide(axes: Axes) -> None:
         axes.yaxis.set_minor_formatter(NullFormatter())
 
 
-def _percent(axes: Axes) -> None:
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+def _gap(last_step: int, axes: Axes) -> None:
+    """Checks are rare, and the axes of a few would show neither their size nor their age."""
+    axes.axhline(0, color="grey", linewidth=0.8)
+    axes.set_xlim(0, 1.05 * last_step)
+    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * round(share, 9):g}%")
 
 
 def _share(axes: Axes) -> None:
     axes.set_ylim(-0.02, 1.02)
-    _percent(axes)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))

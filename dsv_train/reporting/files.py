@@ -8,6 +8,8 @@ from pathlib import Path
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
 
+SCORES = "evaluation.json"
+
 
 def cache_folder(run_dir: Path, saved: Config) -> Path:
     """A cache inside the run's folder moves with it."""

@@ -1,5 +1,7 @@
 """One run's blocks and heads over time."""
 
+from functools import partial
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
@@ -20,13 +22,14 @@ def heat_map_panels(run: Run) -> list[Panel]:
         return [Panel("", "No step has been recorded yet.")]
     if run.config and run.config.attention.kind == "dense" and "heads" not in tables:
         return [Panel("", "With attention=dense, every head reads all keys.")]
-    panels = [Panel("Keys skipped, by block", source=_over_time(tables["sparsity"]))]
+    over_time = partial(_over_time, last_step=run.history.last_step)
+    panels = [Panel("Keys skipped, by block", source=over_time(tables["sparsity"]))]
     if heads := tables.get("heads"):
         panels += [
             Panel(
                 "Keys skipped, by head",
                 "Each block's heads lie one below another.",
-                _over_time(heads),
+                over_time(heads),
             ),
             Panel(f"Keys skipped at step {heads.steps[-1]:,}", source=_latest(heads)),
         ]
@@ -35,21 +38,22 @@ def heat_map_panels(run: Run) -> list[Panel]:
     else:
         panels.append(Panel("", "Without predictors, all heads of a block keep as many keys."))
     if mass := tables.get("kept_mass"):
-        panels.append(Panel("Kept mass, by block", source=_over_time(mass)))
+        panels.append(Panel("Kept mass, by block", source=over_time(mass)))
     if (losses := tables.get("predictor_loss")) and (losses.values > 0).any():
-        panels.append(Panel("Predictor loss, by block", source=_over_time(losses, shares=False)))
+        panels.append(Panel("Predictor loss, by block", source=over_time(losses, shares=False)))
     return panels
 
 
-def _over_time(table: Table, shares: bool = True) -> str:
+def _over_time(table: Table, last_step: int, shares: bool = True) -> str:
     figure, axes = new_chart()
     steps, blocks = table.steps, table.values.shape[1]
     cells = table.values.reshape(len(steps), -1).T
-    # A column stands for the steps that lead up to it.
-    first = max(0, 2 * steps[0] - steps[1]) if len(steps) > 1 else steps[0] - 1
+    # A figure holds from its own step until the next one's.
+    columns = np.r_[steps, last_step + 1]
     rows = np.linspace(-0.5, blocks - 0.5, len(cells) + 1)
-    _fill(figure, axes, np.r_[first, steps], rows, cells, shares)
+    _fill(figure, axes, columns, rows, cells, shares)
     label_steps(axes)
+    axes.set_xlim(left=0)
     # So that each head gets a row of pixels.
     return as_svg(figure, dpi=max(200, int(len(cells) / _INCHES_OF_CELLS)))
 

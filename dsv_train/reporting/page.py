@@ -20,6 +20,7 @@ from dsv_train.reporting.panels import Panel
 from dsv_train.reporting.query import view_query
 from dsv_train.reporting.runs import Run, differences, summary
 from dsv_train.reporting.samples import sample_panels, validation_panels
+from dsv_train.reporting.scores import score_rows
 from dsv_train.reporting.template import PAGE
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def render(runs: list[Run], config: ReportConfig) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     return environment.from_string(PAGE).render(
         runs=runs,
-        summary=summary(runs),
+        summary=summary(runs) | score_rows(runs),
         differences=differences(runs),
         sections=sections,
         version=__version__,

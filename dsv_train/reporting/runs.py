@@ -23,7 +23,7 @@ _COLOURS = (
     *("#56b4e9", "#000000", "#7b3294", "#8c510a", "#999999"),
 )
 _RECENT_STEPS = 50
-_NOTHING = "\N{EN DASH}"
+NOTHING = "\N{EN DASH}"
 _SETTINGS = (
     *("run.seed", "model.", "attention.", "data.", "trainer."),
     *("optimizer.", "objective.", "parallel.", "checkpoint.start_from"),
@@ -75,7 +75,7 @@ def differences(runs: list[Run]) -> dict[str, list[str]]:
 
     def value(config: Config | None, key: str) -> str:
         section, name = key.split(".", 1)
-        setting = getattr(getattr(config, section), name) if config else _NOTHING
+        setting = getattr(getattr(config, section), name) if config else NOTHING
         return "null" if setting is None else str(setting)
 
     keys = sorted(key for key in changed - {"data.cache"} if key.startswith(_SETTINGS))
@@ -96,7 +96,7 @@ def _figures(run: Run) -> dict[str, str]:
     def last(key: str, form: str, steps: int = 1) -> str:
         values = history.measured(key)[-steps:]
         average = np.median if key == "step_seconds" else np.mean  # Some steps compile.
-        return format(average(values), form) if len(values) else _NOTHING
+        return format(average(values), form) if len(values) else NOTHING
 
     model = config.model if config else None
     seconds = history.curves["seconds"].max(initial=0)
@@ -104,7 +104,7 @@ def _figures(run: Run) -> dict[str, str]:
         "Attention": config.attention.kind if config else "no readable config.yaml",
         "Model": f"{model.blocks} blocks, {model.heads} heads of {model.head_size}"
         if model
-        else _NOTHING,
+        else NOTHING,
         "Steps": f"{history.last_step:,}" + (f" of {config.trainer.steps:,}" if config else ""),
         "Time in steps": str(timedelta(seconds=round(seconds))),
         f"Seconds a step, median of the last {_RECENT_STEPS}": last(

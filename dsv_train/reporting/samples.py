@@ -15,8 +15,9 @@ _MOST_BYTES = 10_000_000  # Of a run's samples, and again of its validation vide
 
 
 def sample_panels(run: Run) -> list[Panel]:
+    """The last to be made: the folder may also hold those of earlier checkpoints."""
     absent = "The run's folder has no samples. `dsv sample` makes them."
-    return _videos({"": run.folder / "samples"}, _SAMPLES) or [Panel("", absent)]
+    return _videos({"": run.folder / "samples"}, slice(-_SAMPLES, None)) or [Panel("", absent)]
 
 
 def validation_panels(run: Run) -> list[Panel]:
@@ -28,11 +29,11 @@ def validation_panels(run: Run) -> list[Panel]:
     spread = np.linspace(0, len(steps) - 1, min(_STEPS, len(steps))).round().astype(int)
     folders = {f"Step {steps[n]:,}": run.folder / "validation" / found[steps[n]] for n in spread}
     absent = "Training has made none. validation.videos_every says how often it does."
-    return _videos(folders, _OF_A_STEP) or [Panel("", absent)]
+    return _videos(folders, slice(_OF_A_STEP)) or [Panel("", absent)]
 
 
-def _videos(folders: dict[str, Path], most_of_each: int) -> list[Panel]:
-    """folders: by the title of their videos."""
+def _videos(folders: dict[str, Path], shown: slice) -> list[Panel]:
+    """folders: by the title of their videos. shown: of each folder's manifest."""
     panels, room, left_out = [], _MOST_BYTES, 0
     for title, folder in folders.items():
         try:
@@ -40,8 +41,8 @@ def _videos(folders: dict[str, Path], most_of_each: int) -> list[Panel]:
         except (UserError, OSError):
             panels.append(Panel(title, f"{folder} has no readable list of samples."))
             continue
-        left_out += len(listed[most_of_each:])
-        for name, caption in listed[:most_of_each]:
+        left_out += len(listed) - len(listed[shown])
+        for name, caption in listed[shown]:
             try:
                 if (folder / name).stat().st_size > room:
                     left_out += 1

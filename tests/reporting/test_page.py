@@ -1,6 +1,7 @@
 """`dsv report`, from the folders of real runs to the page."""
 
 import base64
+import json
 import shutil
 from html.parser import HTMLParser
 
@@ -12,8 +13,9 @@ from dsv_train.configs.load import load_config
 from dsv_train.configs.report import ReportConfig
 from dsv_train.errors import UserError
 from dsv_train.evaluation.videos import add_to_manifest, write_video
-from dsv_train.reporting import curves, page, query, samples
+from dsv_train.reporting import curves, heat_maps, page, query, samples
 from dsv_train.reporting.runs import differences, read_runs, summary
+from dsv_train.reporting.scores import score_rows
 from dsv_train.training.run_dir import write_config
 from tests.runs.caches import write_cache
 from tests.runs.results import arguments, rows_of, train_here
@@ -119,6 +121,37 @@ def test_the_table_and_the_curves_hold_the_run_s_numbers(run_dir, tmp_path, monk
     assert drawn["Kept mass"][:, 1] == pytest.approx(masses)
 
 
+def test_a_head_s_figure_is_drawn_from_its_step_on(tmp_path, monkeypatch):
+    rows = [{"step": step, "block_0/sparsity": 0} for step in range(1, 11)]
+    for step, first, second in (4, 0, 0.25), (8, 0.5, 0.75):
+        rows[step - 1] |= {"block_0/head_0/sparsity": first, "block_0/head_1/sparsity": second}
+    (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    monkeypatch.setattr(heat_maps, "as_svg", lambda figure, dpi: figure.axes[0].collections[0])
+    drawn = {p.title: p.source for p in heat_maps.heat_map_panels(*read_runs([tmp_path], ""))}
+    mesh = drawn["Keys skipped, by head"]
+    assert mesh.get_coordinates()[0, :, 0].tolist() == [4, 8, 11]
+    assert mesh.get_array().tolist() == [[0, 0.5], [0.25, 0.75]]
+
+
+def test_scores_share_a_row_only_if_they_share_a_model(tmp_path):
+    distance = {"value": 1234.5, "samples": 4, "real_clips": 6, "size": "9x16x16"}
+    files = {
+        "a": {"fvd": distance | {"model": "i3d.pt"}, "frechet_distance": distance | {"model": "x"}},
+        "b": {"frechet_distance": distance | {"model": "y"}},
+        "damaged": {"fvd": 3},
+    }
+    for name, scores in files.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "metrics.jsonl").touch()
+        (tmp_path / name / "evaluation.json").write_text(json.dumps(scores))
+    cell, nothing = "1,234.50 (4 samples, 6 real clips, 9x16x16)", "\N{EN DASH}"
+    assert score_rows(read_runs([tmp_path / name for name in files], "report.runs")) == {
+        "FVD": [cell, nothing, nothing],
+        "Fréchet distance on x": [cell, nothing, nothing],
+        "Fréchet distance on y": [nothing, cell, nothing],
+    }
+
+
 @pytest.mark.parametrize(
     "lost, asked, note",
     [
@@ -148,11 +181,11 @@ def test_a_large_model_is_not_run_on_a_cpu(trained, monkeypatch):
 
 def test_videos_past_the_size_limit_are_counted(run_dir, monkeypatch):
     add_videos(run_dir / "samples", {f"{n}.mp4": str(n) for n in range(10)})
-    (run_dir / "samples" / "0.mp4").unlink()
+    (run_dir / "samples" / "2.mp4").unlink()
     monkeypatch.setattr(samples, "_MOST_BYTES", 2.5 * (run_dir / "samples/1.mp4").stat().st_size)
     lost, *shown, rest = samples.sample_panels(*read_runs([run_dir], "run.dir"))
-    assert "0.mp4 cannot be read" in lost.caption and rest.caption.endswith(" 7 more.")
-    assert [panel.caption for panel in shown] == ["1", "2"]
+    assert "2.mp4 cannot be read" in lost.caption and rest.caption.endswith(" 7 more.")
+    assert [panel.caption for panel in shown] == ["3", "4"]
 
 
 @pytest.mark.parametrize(
