@@ -1,5 +1,6 @@
 """Load the pretrained models that score videos, from a folder or the Hugging Face Hub."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,10 +21,16 @@ def loading(key: str, name: str) -> Iterator[None]:
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Each library and file format has error types of its own.
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        # Libraries follow the cause with advice of their own.
+        cause = re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".") or type(error).__name__
+        fix = (
+            "Install the module, add its folder to PYTHONPATH"
+            if isinstance(error, ImportError)
+            else "Check the name and the network, give the path of a copy"
+        )
         raise UserError(
-            f"{key}={name} cannot be loaded: {cause}. Check the name and the network, give the "
-            f"path of a copy, or set {key}=null to do without its score."
+            f"{key}={name} cannot be loaded: {cause}. {fix}, or set {key}=null to do without its "
+            "score."
         ) from error
 
 
