@@ -98,6 +98,10 @@ def _figures(run: Run) -> dict[str, str]:
         average = np.median if key == "step_seconds" else np.mean  # Some steps compile.
         return format(average(values), form) if len(values) else NOTHING
 
+    def dated(key: str, form: str) -> str:
+        steps = history.curves["step"][np.isfinite(history.curves[key])]
+        return f"{last(key, form)} at step {steps[-1]:,.0f}" if len(steps) else NOTHING
+
     model = config.model if config else None
     seconds = history.curves["seconds"].max(initial=0)
     return {
@@ -111,8 +115,8 @@ def _figures(run: Run) -> dict[str, str]:
             "step_seconds", ".3g", _RECENT_STEPS
         ),
         f"Training loss, mean of the last {_RECENT_STEPS}": last("loss", ".4f", _RECENT_STEPS),
-        "Latest held-out loss": last("val_loss", ".4f"),
-        "Latest loss gap": last("loss_gap", "+.2%"),
+        "Latest held-out loss": dated("val_loss", ".4f"),
+        "Latest loss gap": dated("loss_gap", "+.2%"),
         "Keys skipped": last("sparsity", ".1%"),
         "Sparse blocks": last("sparse_blocks", ".0f"),
     }

@@ -109,7 +109,7 @@ def test_the_table_and_the_curves_hold_the_run_s_numbers(run_dir, tmp_path, monk
     assert [run.name for run in runs] == ["dsv", "seed_1/dsv"]
     assert differences(runs) == {"run.seed": ["0", "1"]}
     assert summary(runs)["Steps"] == ["7 of 7", "0 of 7"]
-    assert summary(runs)["Latest held-out loss"][0] == f"{rows[5]['val_loss']:.4f}"
+    assert summary(runs)["Latest held-out loss"][0] == f"{rows[5]['val_loss']:.4f} at step 6"
 
     monkeypatch.setattr(curves, "as_svg", lambda figure: figure.axes[0].lines[0].get_xydata())
     drawn = {p.title: p.source for p in curves.loss_panels(runs) + curves.sparsity_panels(runs)}
