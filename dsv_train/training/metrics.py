@@ -8,12 +8,13 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -27,6 +28,7 @@ METRICS = "metrics.jsonl"
 Record = Callable[[dict[str, float]], None]
 _SECONDS_BETWEEN_LINES = 10
 _ROW = re.compile(rb'\{"step": (\d+),[^\0]*\}\n')
+_HEAD_KEY = re.compile(r"block_(\d+)/head_(\d+)/sparsity")
 
 
 class Metrics(NamedTuple):
@@ -50,7 +52,7 @@ def open_metrics(config: Config, done: int, rank: int) -> Iterator[Metrics]:
 
         def record(row: dict[str, float]) -> None:
             rows.append(row)
-            to_wandb(row)
+            to_wandb(*split_heads(row))
             to_screen(row)
 
         yield Metrics(record, rows.sync)
@@ -59,6 +61,31 @@ def open_metrics(config: Config, done: int, rank: int) -> Iterator[Metrics]:
 def as_json(row: dict[str, float]) -> dict[str, float | None]:
     """JSON has no NaN. The step comes first, where a resume finds it without parsing the row."""
     return {"step": row["step"]} | {k: x if math.isfinite(x) else None for k, x in row.items()}
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole rows, one at a time: a run may be writing the last, and the file may be huge."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            if line.startswith(b'{"step": ') and line.endswith(b"}\n"):
+                with suppress(ValueError):
+                    yield json.loads(line)
+
+
+def split_heads(row: Mapping[str, Any]) -> tuple[dict[str, Any], np.ndarray | None]:
+    """The row without its heads' sparsities, and those as [blocks, heads] if it has them."""
+    if "block_0/head_0/sparsity" not in row:
+        return dict(row), None
+    rest, cells = {}, {}
+    for key, value in row.items():
+        if match := _HEAD_KEY.fullmatch(key):
+            cells[int(match[1]), int(match[2])] = value
+        else:
+            rest[key] = value
+    blocks, heads = zip(*cells, strict=True)
+    table = np.full((max(blocks) + 1, max(heads) + 1), np.nan, np.float32)
+    table[blocks, heads] = np.array(list(cells.values()), np.float32)
+    return rest, table
 
 
 def last_step(path: Path) -> int:

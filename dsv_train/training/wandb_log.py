@@ -1,6 +1,7 @@
 """Logging to wandb, from a thread: whether it fails or hangs, training goes on."""
 
 import logging
+import math
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -10,25 +11,33 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
+
 from dsv_train.configs.schema import Config
+from dsv_train.evaluation.videos import read_manifest
 from dsv_train.training.run_dir import replace_file
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_FINISH = 60
 _GOES_ON = "Training is not affected, and metrics.jsonl has every row."
+# Drawing holds the interpreter's lock, for which the training thread then waits.
+_MOST_HEAT_MAPS, _LEAST_STEPS_BETWEEN_HEAT_MAPS = 100, 50
+
+Row = dict[str, float]
+Entry = tuple[Row, np.ndarray | None]  # With the heads' sparsities, [blocks, heads].
 
 
 @contextmanager
-def wandb_log(config: Config) -> Iterator[Callable[[dict[str, float]], None]]:
+def wandb_log(config: Config) -> Iterator[Callable[[Row, np.ndarray | None], None]]:
     if config.wandb.mode == "disabled":
-        yield lambda row: None
+        yield lambda row, heads: None
         return
-    rows: SimpleQueue[dict[str, float] | None] = SimpleQueue()
+    rows: SimpleQueue[Entry | None] = SimpleQueue()
     sender = threading.Thread(target=_send, args=(config, rows), name="wandb", daemon=True)
     sender.start()
     try:
-        yield lambda row: rows.put(row) if sender.is_alive() else None
+        yield lambda row, heads: rows.put((row, heads)) if sender.is_alive() else None
     finally:
         rows.put(None)
         sender.join(_SECONDS_TO_FINISH)
@@ -36,15 +45,15 @@ def wandb_log(config: Config) -> Iterator[Callable[[dict[str, float]], None]]:
             logger.warning("wandb did not finish in time. `wandb sync` uploads what it lacks.")
 
 
-def _send(config: Config, rows: SimpleQueue[dict[str, float] | None]) -> None:
+def _send(config: Config, rows: SimpleQueue[Entry | None]) -> None:
     try:
-        run = _open_run(config)
+        run, media = _open_run(config), _Media(config)
         # wandb drops rows whose own step goes backwards, as it does after a resume.
         run.define_metric("*", step_metric="step")
         failed = False
-        for row in iter(rows.get, None):
+        for row, heads in iter(rows.get, None):
             try:
-                run.log(row)
+                run.log(row | media.of_step(int(row["step"]), heads))
             except Exception as error:
                 if not failed:
                     logger.warning("wandb refused step %d: %s. %s", row["step"], error, _GOES_ON)
@@ -52,6 +61,51 @@ def _send(config: Config, rows: SimpleQueue[dict[str, float] | None]) -> None:
         run.finish()
     except Exception as error:
         logger.warning("wandb failed: %s. %s", error, _GOES_ON)
+
+
+class _Media:
+    """The heat map and the videos. If they fail, the step's numbers are still logged."""
+
+    def __init__(self, config: Config) -> None:
+        self._videos = Path(config.run.dir) / "validation"
+        self._gap = max(_LEAST_STEPS_BETWEEN_HEAT_MAPS, config.trainer.steps / _MOST_HEAT_MAPS)
+        self._last_heat_map = -math.inf
+        self._failed = False
+
+    def of_step(self, step: int, heads: np.ndarray | None) -> dict[str, Any]:
+        import wandb
+
+        media, folder = {}, self._videos / f"step_{step:08d}"
+        try:
+            if heads is not None and step >= self._last_heat_map + self._gap:
+                self._last_heat_map = step
+                media["sparsity_by_head"] = wandb.Image(_heat_map(step, heads))
+            if captions := read_manifest(folder):
+                media["validation_videos"] = [
+                    wandb.Video(str(folder / name), caption=caption, format="mp4")
+                    for name, caption in captions.items()
+                ]
+        except Exception as error:
+            if not self._failed:
+                logger.warning("wandb lacks a picture or a video of step %d: %s.", step, error)
+            self._failed = True
+        return media
+
+
+def _heat_map(step: int, heads: np.ndarray) -> np.ndarray:
+    """uint8 [height, width, 3]. Without pyplot, which only the main thread may use."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4.5), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(heads, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+    axes.set(xlabel="Head", ylabel="Block", title=f"Share of keys skipped at step {step:,}")
+    axes.locator_params(integer=True, min_n_ticks=1)
+    figure.colorbar(image)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]
 
 
 def _open_run(config: Config) -> Any:

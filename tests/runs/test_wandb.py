@@ -7,9 +7,14 @@ import threading
 from functools import partial
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
+from matplotlib import colormaps
 
+from dsv_train.configs.load import load_config
+from dsv_train.evaluation.videos import add_to_manifest, write_video
 from dsv_train.training import wandb_log
+from dsv_train.training.metrics import open_metrics
 from tests.runs.jobs import PATIENCE, run_job
 from tests.runs.results import STEPS, arguments, as_if_killed_after, rows_of, train_here
 
@@ -79,6 +84,50 @@ def test_a_hang_stops_nothing(wandb, tmp_path, cache, log, monkeypatch):
     released.set()
 
 
+def record_rows(wandb, run_dir, steps, heads):
+    """Of a run of 20,000 steps. Returns what wandb got, by step."""
+    config = load_config([f"run.dir={run_dir}", "wandb.mode=offline", "trainer.steps=20000"])
+    cells = {f"block_{b}/head_{h}/sparsity": x for (b, h), x in np.ndenumerate(heads)}
+    with open_metrics(config, done=0, rank=0) as metrics:
+        for step in steps:
+            metrics.record({"step": step, "loss": 1.0, "sparsity": 0.5} | cells)
+    return {call.args[0]["step"]: call.args[0] for call in wandb.init().log.call_args_list}
+
+
+def test_heads_arrive_as_a_heat_map_now_and_then(wandb, tmp_path):
+    heads = np.array([[0.25, 0.25, 0.25], [0.25, 0.25, 0.75]])
+    logged = record_rows(wandb, tmp_path, [16, 112, 224], heads)
+    assert [step for step, row in logged.items() if "sparsity_by_head" in row] == [16, 224]
+    assert logged[112].keys() == {"step", "loss", "sparsity"}
+    assert rows_of(tmp_path)[1]["block_1/head_2/sparsity"] == 0.75
+
+    picture = wandb.Image.call_args.args[0]
+    low, high = (
+        np.argwhere((picture == colormaps["viridis"](x, bytes=True)[:3]).all(-1))
+        for x in (0.25, 0.75)
+    )
+    assert len(low) / len(high) == pytest.approx(5, rel=0.05)
+    assert (high.mean(0) > low.mean(0)).all()
+
+
+def test_a_step_s_videos_arrive_with_their_captions(wandb, tmp_path, log):
+    folders = [tmp_path / "validation" / f"step_{step:08d}" for step in (2, 3, 4)]
+    for folder in folders:
+        folder.mkdir(parents=True)
+        write_video(folder / "0.mp4", np.zeros((2, 16, 16, 3), np.uint8), 8)
+        add_to_manifest(folder, {"0.mp4": 'a "cat", asleep'})
+    wandb.Video.side_effect = ["video", OSError("disk full"), OSError("disk full")]
+    logged = record_rows(wandb, tmp_path, [1, 2, 3, 4], heads=[])
+    assert [row.get("validation_videos") for row in logged.values()] == [
+        None,
+        ["video"],
+        None,
+        None,
+    ]
+    wandb.Video.assert_any_call(str(folders[0] / "0.mp4"), caption='a "cat", asleep', format="mp4")
+    assert log.text.count("disk full") == 1
+
+
 def keep_wandb_at_home(home, _rank):
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         del os.environ[name]
@@ -86,10 +135,15 @@ def keep_wandb_at_home(home, _rank):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs wandb")
-def test_the_real_library_stores_the_rows_offline(tmp_path, cache):
-    settings = arguments(tmp_path, cache, "wandb.mode=offline", "trainer.steps=2")
+def test_the_real_library_stores_rows_heat_map_and_videos_offline(tmp_path, cache):
+    videos = "validation.videos=1", "sample.steps=2"
+    settings = arguments(tmp_path, cache, "wandb.mode=offline", "trainer.steps=2", *videos)
     ended = run_job(settings, mishap=partial(keep_wandb_at_home, str(tmp_path)))
     assert ended.codes == [0] and "wandb failed" not in ended.logs[0], ended.logs
     run_id = (tmp_path / "wandb_id.txt").read_text()
     (stored,) = tmp_path.glob(f"wandb/offline-run-*/run-{run_id}.wandb")
     assert all(repr(row["loss"]).encode() in stored.read_bytes() for row in rows_of(tmp_path))
+    assert list(tmp_path.glob("wandb/offline-run-*/files/media/images/sparsity_by_head*.png"))
+    made = {path.read_bytes() for path in tmp_path.glob("validation/step_00000002/*.mp4")}
+    sent = tmp_path.glob("wandb/offline-run-*/files/media/videos/validation_videos*.mp4")
+    assert len(made) == 1 and {path.read_bytes() for path in sent} == made
