@@ -43,7 +43,7 @@ def _choose_frames(view: QueryView, length: int) -> Strip:
     # A video VAE's first latent is the first frame, and its last one ends with the last.
     numbers = (spread * (count - 1) / max(1, length - 1)).round().astype(int).tolist()
     size = _WIDTH, max(1, round(_WIDTH * height / width))
-    pixels = np.stack([Image.fromarray(view.frames[number]).resize(size) for number in numbers])
+    pixels = np.array([Image.fromarray(view.frames[number]).resize(size) for number in numbers])
     return Strip(spread.tolist(), numbers, pixels)
 
 
