@@ -33,7 +33,8 @@ class Stages:
         self.config = config  # As in force: with the guard's density, if it steers.
         self.guard = GuardState()
         self._hindrances: list[Hindrance | None] = [None] * blocks
-        self._set_states([BlockState.unobserved(heads)] * blocks)
+        self.states = [BlockState.unobserved(heads)] * blocks
+        self._set_states(self.states)
         if config.is_steered:
             config = replace(config, density=config.guard_min_density)
         least = budget(config, np.ones_like(self.states[0].profiles), self.longest).density
@@ -151,7 +152,7 @@ class Stages:
         )
 
     def _set_states(self, states: list[BlockState]) -> None:
-        self.states: list[BlockState] = states
+        self.states = states
         self._budgets: dict[tuple[int, int], Budget] = {}
         if self._asked.is_steered:
             profiles = np.concatenate([state.profiles for state in states])

@@ -48,6 +48,21 @@ def test_the_papers_recipe_keeps_the_best_single_keys_of_the_centre_query():
     torch.testing.assert_close(controller.modules[0](q, k, v)[:, :, :448], expected)
 
 
+def test_pooled_attention_keeps_own_tiles_and_those_whose_means_score_highest():
+    controller, _, (q, k, v) = sparse_block("attention=pooled")
+    mask = torch.zeros(3, 384, TOKENS, dtype=torch.bool)
+    for head in range(3):
+        for start in range(0, 384, 128):
+            query = q[0, head, start : start + 128].mean(0)
+            rows = torch.arange(512).clamp(max=TOKENS - 1).split(64)
+            scores = torch.stack([k[0, head, tile].mean(0) @ query for tile in rows])
+            scores[start // 64 : start // 64 + 2] = 1e9
+            for tile in scores.topk(4).indices:
+                mask[head, start : start + 128, 64 * tile : 64 * tile + 64] = True
+    expected = F.scaled_dot_product_attention(q[:, :, :384], k, v, mask)
+    torch.testing.assert_close(controller.modules[0](q, k, v)[:, :, :384], expected)
+
+
 def test_a_window_sees_near_tokens_and_not_far_ones():
     controller, layout, (q, k, v) = sparse_block("attention=window")
     controller.modules[0](q, k, v.requires_grad_())[:, :, :128].sum().backward()
@@ -58,7 +73,7 @@ def test_a_window_sees_near_tokens_and_not_far_ones():
     assert distance[128:][seen[128:]].mean() < distance[~seen].mean()
 
 
-@pytest.mark.parametrize("attention", ["dsv", "dsv_paper", "window"])
+@pytest.mark.parametrize("attention", ["dsv", "dsv_paper", "pooled", "window"])
 def test_keeping_every_key_is_dense_attention(attention):
     controller, _, qkv = sparse_block(f"attention={attention}", "attention.density=1")
     assert controller.modules[0].selector is not None

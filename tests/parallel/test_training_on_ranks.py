@@ -57,6 +57,7 @@ RUNS = {
         "dense, hybrid": Run(DENSE, split(4, 2, REDO)),
         "more ranks than heads": Run(layout=split(4, 4, REDO)),
         "long and short clips": Run(layout=split(4, 1), shapes=(LONG, SHORT)),
+        "pooled, hybrid": Run(("attention=pooled", "attention.density=0.4"), split(4, 2)),
         "window, HSDP": Run(WINDOW, split(2, 1, "parallel.replicas=2")),
     },
     8: {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from dsv_train.attention.selectors import PredictedSelector, WindowSelector
+from dsv_train.attention.selectors import PooledSelector, PredictedSelector, WindowSelector
 from dsv_train.kernels.selection import count_runs
 from dsv_train.parallel import plan as plans
 from dsv_train.sparsity.budgets import PROFILE_DENSITIES
@@ -68,6 +68,7 @@ def train(run, build=small_trainer):
     trainer.attention.begin_step(3)
     with (
         record_selections(trainer, PredictedSelector, selections),
+        record_selections(trainer, PooledSelector, selections),
         record_selections(trainer, WindowSelector, selections),
     ):
         loss = accumulate_gradients(trainer, data.batches(trainer)).item()

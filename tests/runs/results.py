@@ -18,8 +18,9 @@ SMALL_RUN = [
     *("attention.mass=0.6", "attention.max_density=1"),
     *("optimizer.warmup_steps=2", "optimizer.lr=0.01", "objective.caption_dropout=0.5"),
     *(f"trainer.steps={STEPS}", "checkpoint.every=0", "validation.every=3", "wandb.mode=disabled"),
+    "validation.videos=0",
 ]
-_TIMINGS = ("tokens_per_second", "step_seconds", "data_seconds", "memory_gb")
+_TIMINGS = ("tokens_per_second", "step_seconds", "data_seconds", "guard_seconds", "memory_gb")
 
 
 def arguments(run_dir, cache, *overrides):
@@ -53,7 +54,7 @@ def assert_identical(run_dir, reference):
     assert rows_of(run_dir) == rows_of(reference)
     torch.testing.assert_close(tensors_of(run_dir), tensors_of(reference), rtol=0, atol=0)
     ours, theirs = open_checkpoint(run_dir).state, open_checkpoint(reference).state
-    for key in "step", "position", "blocks", "plan":
+    for key in "step", "position", "blocks", "plan", "guard":
         assert ours[key] == theirs[key]
 
 

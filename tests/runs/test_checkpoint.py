@@ -185,6 +185,6 @@ def test_checkpoints_may_be_a_link_to_another_disk(tmp_path, cache):
 def test_a_config_key_that_is_missing_or_gone_does_not_keep_a_checkpoint_shut(unbroken):
     checkpoint = Checkpoint(list_checkpoints(unbroken(1))[-1])
     expected, saved = checkpoint.config, checkpoint.state["config"]
-    del saved["objective"], saved["trainer"]["compile"]
+    del saved["bench"], saved["trainer"]["compile"]
     saved["trainer"]["retired"] = 1
     assert checkpoint.config == expected
