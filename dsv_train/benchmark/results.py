@@ -10,6 +10,7 @@ TITLES = {
     "trained": "Attention, forward and backward, on a trained run's selections",
     "step": "Whole training step",
     "auto": "Whole training step with attention.dispatch=auto",
+    "sample": "One pass of the sampler",
 }
 _NAMES = {
     "cudnn": "dense, cuDNN",

@@ -1,4 +1,4 @@
-"""Whole training steps of the real trainer, on random latents."""
+"""Whole training and sampling steps of the real trainer, on random latents."""
 
 import gc
 import math
@@ -10,12 +10,14 @@ from statistics import median
 import numpy as np
 import torch
 
+from dsv_train.benchmark.kernels import time_call
 from dsv_train.benchmark.results import Result
 from dsv_train.configs.schema import Config
 from dsv_train.data import Batch
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sparsity.budgets import PROFILE_DENSITIES
 from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.training.sampling import Request, guided_flow
 from dsv_train.training.step import train_step
 from dsv_train.training.trainer import Trainer, build_trainer
 
@@ -81,6 +83,29 @@ def time_dispatch(config: Config, tokens: int, device: torch.device) -> Iterator
     for density in config.bench.densities:
         auto = replace(config, attention=_sparse(config.attention, density, "auto"))
         yield from _time_in_turns([dense, _Stepper(auto, tokens, device)], "auto", tokens, density)
+
+
+def time_sampling(config: Config, tokens: int, device: torch.device) -> Iterator[Result]:
+    """One pass of the sampler. A guided step is two."""
+
+    def alone(attention: AttentionConfig, density: float) -> Result:
+        gc.collect()
+        passes = replace(config.trainer, recompute="none", ema_decay=0)
+        trainer, batch = _build(
+            replace(config, attention=attention, trainer=passes), tokens, device
+        )
+        trainer.attention.stages.advance(1)
+        request = Request("", "", batch.text[0].cpu(), 0, batch.latents.shape[1:])
+        flow = guided_flow(trainer, request, None, guidance=1)
+        noise = flow.layout.to_tokens(batch.latents)
+        kept = trainer.attention.stages.mean_density(tokens)
+        milliseconds = time_call(lambda: flow(noise, 0.5), device)
+        return Result("sample", tokens, density, attention.kind, milliseconds, kept, milliseconds)
+
+    dense = alone(_DENSE, 1)
+    for density in config.bench.densities:
+        yield replace(dense, density=density)
+        yield alone(_sparse(config.attention, density, "always"), density)
 
 
 def _sparse(attention: AttentionConfig, density: float, dispatch: str) -> AttentionConfig:

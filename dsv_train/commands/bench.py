@@ -10,7 +10,7 @@ import torch
 
 from dsv_train.benchmark.attention import time_attention, time_selection_of_run
 from dsv_train.benchmark.results import TITLES, Result, table, write_report
-from dsv_train.benchmark.steps import time_dispatch, time_steps
+from dsv_train.benchmark.steps import time_dispatch, time_sampling, time_steps
 from dsv_train.benchmark.trained import selections_of_run
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
@@ -18,7 +18,12 @@ from dsv_train.training.trainer import compute_dtype
 
 logger = logging.getLogger(__name__)
 
-_PARTS = {"attention": time_attention, "step": time_steps, "auto": time_dispatch}
+_PARTS = {
+    "attention": time_attention,
+    "step": time_steps,
+    "auto": time_dispatch,
+    "sample": time_sampling,
+}
 
 
 def run(config: Config) -> None:

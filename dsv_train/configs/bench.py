@@ -19,7 +19,7 @@ class BenchConfig:
             if not getattr(self, key):
                 raise UserError(f"bench.{key} is empty. List at least one, or leave the key out.")
         for part in self.parts:
-            check_choice("bench.parts", part, ("attention", "step", "auto"))
+            check_choice("bench.parts", part, ("attention", "step", "auto", "sample"))
         for tokens in self.tokens:
             check_range("bench.tokens", tokens, least=256)
         for density in self.densities:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dsv_train.data.config import MAX_CLIP_FRAMES, MAX_CLIP_SIDE
 from dsv_train.errors import UserError, check_choice, check_range
 
 
@@ -19,10 +20,11 @@ class SampleConfig:
     scheduler: str = "euler"
     shift: float | None = None  # None: objective.shift of the training run.
     weights: str = "ema"
-    attention: str = "trained"
-    size: str | None = None  # FRAMESxHEIGHTxWIDTH. None: the largest that the model trained on.
+    frames: int | None = None  # None, for these three: as the largest training clips.
+    height: int | None = None
+    width: int | None = None
     fps: float | None = None  # None: that of the training clips.
-    layout: str = "numbered"
+    layout: str = "plain"
 
     def __post_init__(self) -> None:
         for name in ("source", "dir", "prompts"):
@@ -37,7 +39,10 @@ class SampleConfig:
         if self.shift is not None:
             check_range("sample.shift", self.shift, above=0)
         check_choice("sample.weights", self.weights, ("ema", "model"))
-        check_choice("sample.attention", self.attention, ("trained", "dense"))
+        limits = {"frames": MAX_CLIP_FRAMES, "height": MAX_CLIP_SIDE, "width": MAX_CLIP_SIDE}
+        for name, most in limits.items():
+            if getattr(self, name) is not None:
+                check_range(f"sample.{name}", getattr(self, name), least=1, most=most)
         if self.fps is not None:
             check_range("sample.fps", self.fps, least=0.01, most=1000)
-        check_choice("sample.layout", self.layout, ("numbered", "vbench"))
+        check_choice("sample.layout", self.layout, ("plain", "vbench"))

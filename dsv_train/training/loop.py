@@ -21,6 +21,7 @@ from dsv_train.training.faults import SkippedSteps, memory_advice
 from dsv_train.training.guard import check_gap
 from dsv_train.training.metrics import Record, as_json, open_metrics
 from dsv_train.training.peers import Peers
+from dsv_train.training.previews import previews_are_due, write_previews
 from dsv_train.training.run_dir import claim
 from dsv_train.training.start import Start, check_data, find_start, load_start, ready_folder
 from dsv_train.training.step import train_step
@@ -100,7 +101,7 @@ def _run_steps(
     while trainer.step < config.trainer.steps:
         row, batches = _timed_step(trainer, cache, steps)
         row["skipped"] = int(skipped.note(row, batches))
-        if _is_due(trainer.step, config.validation.every):
+        if _is_due(trainer.step, config.validation.every) or previews_are_due(trainer):
             # Validation can take many steps' time, which a stop does not have.
             settle(unfinished_row=as_json(row))
             row = _with_validation(trainer, cache, row)
@@ -128,7 +129,10 @@ def _batches(trainer: Trainer, cache: LatentCache) -> Iterator[list[Batch]]:
 def _with_validation(
     trainer: Trainer, cache: LatentCache, row: dict[str, float]
 ) -> dict[str, float]:
-    loss = validation_loss(trainer, cache)
+    if previews_are_due(trainer):
+        write_previews(trainer, cache)
+    due = _is_due(trainer.step, trainer.config.validation.every)
+    loss = validation_loss(trainer, cache) if due else None
     return row if loss is None else row | {"val_loss": loss}
 
 

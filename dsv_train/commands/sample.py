@@ -1,0 +1,161 @@
+"""`dsv sample`: prompts in, videos out."""
+
+import logging
+import math
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from dsv_train.configs.sample import SampleConfig
+from dsv_train.configs.schema import Config
+from dsv_train.data.recipe import load_codec, load_text_encoder
+from dsv_train.data.text_files import open_text
+from dsv_train.errors import UserError
+from dsv_train.evaluation import videos
+from dsv_train.parallel.mesh import Mesh, build_mesh
+from dsv_train.parallel.process import process_group
+from dsv_train.training import trained
+from dsv_train.training.checkpoint import Checkpoint, open_checkpoint
+from dsv_train.training.peers import Peers
+from dsv_train.training.sampling import Request, sample_latents
+from dsv_train.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+Wanted = dict[str, tuple[str, int]]  # Each file's prompt and seed.
+
+
+def run(config: Config) -> None:
+    prompts = _read_prompts(config.sample)
+    folder = Path(config.sample.dir or Path(config.run.dir) / "samples").expanduser()
+    with process_group() as device:
+        mesh = build_mesh(config.parallel, device)
+        peers = Peers(mesh.world)
+        source = _open_source(config, peers)
+        shape = trained.sampled_shape(config.sample, source)
+        wanted = _name_videos(config.sample, prompts, trained.fingerprint(config, source))
+        try:
+            missing = peers.first(lambda: _missing(folder, wanted))
+            if missing:
+                _make(config, source, shape, mesh, folder, missing)
+                mesh.world.barrier()
+        except OSError as error:
+            raise UserError(
+                f"sample.dir={folder} cannot be written: {error}. Free some space, or name another."
+            ) from None
+        except torch.OutOfMemoryError:
+            raise UserError(
+                "The GPU ran out of memory. Lower sample.frames, sample.height or sample.width, "
+                "or share each video among N GPUs with torchrun and parallel.context=N."
+            ) from None
+    logger.info("The videos are in %s, listed in its %s.", folder, videos.MANIFEST)
+
+
+def _read_prompts(config: SampleConfig) -> list[str]:
+    prompts = [] if config.prompt is None else [config.prompt]
+    if config.prompts is not None:
+        try:
+            with open_text(Path(config.prompts).expanduser()) as file:
+                prompts += [line.strip() for line in file if line.strip()]
+        except OSError as error:
+            raise UserError(
+                f"sample.prompts={config.prompts[:200]} cannot be read: {error.strerror}. Name a "
+                "file with one prompt on each line, or give one as sample.prompt='a red circle'."
+            ) from None
+    if not prompts:
+        raise UserError(
+            "There is no prompt. Give one as sample.prompt='a red circle moving left', or a file "
+            "with one on each line as sample.prompts=FILE."
+        )
+    return prompts
+
+
+def _open_source(config: Config, peers: Peers) -> Checkpoint:
+    key = "sample.source" if config.sample.source else "run.dir"
+    path = Path(config.sample.source or config.run.dir).expanduser()
+    try:
+        return open_checkpoint(path, ("model", "ema", "predictors"), peers)
+    except (UserError, OSError) as error:
+        raise UserError(f"{key}={path} has no model to sample. {error}") from None
+
+
+def _name_videos(config: SampleConfig, prompts: list[str], settings: str) -> Wanted:
+    wanted = {}
+    for prompt in prompts:
+        for index in range(config.videos):
+            seed = config.seed + index
+            if config.layout == "vbench":
+                wanted[videos.vbench_name(prompt, index)] = prompt, seed
+            else:
+                wanted[videos.plain_name(prompt, seed, settings)] = prompt, seed
+    return wanted
+
+
+def _missing(folder: Path, wanted: Wanted) -> Wanted:
+    """So that the same command goes on where it was stopped, and replaces nothing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    videos.add_to_manifest(folder, {name: prompt for name, (prompt, _) in wanted.items()})
+    missing = {name: each for name, each in wanted.items() if not (folder / name).exists()}
+    if kept := len(wanted) - len(missing):
+        logger.info("%d of the %d videos exist already, and are kept.", kept, len(wanted))
+    return missing
+
+
+def _make(
+    config: Config,
+    source: Checkpoint,
+    shape: trained.SampledShape,
+    mesh: Mesh,
+    folder: Path,
+    wanted: Wanted,
+) -> None:
+    sample, cells = config.sample, (shape.latent_channels, *shape.shapes[0])
+    texts = {prompt for prompt, _ in wanted.values()} | {sample.negative_prompt}
+    embedded = _embed(source, [text for text in texts if text is not None], mesh.device)
+    requests = [Request(n, text, embedded[text], seed, cells) for n, (text, seed) in wanted.items()]
+    negative = None if sample.negative_prompt is None else embedded[sample.negative_prompt]
+    codec = cache(lambda: load_codec(source.data["codec"], mesh.device))
+    if mesh.context.rank == 0:
+        codec()  # Now, rather than find after minutes of sampling that it is missing.
+    trainer = trained.load_trained(config, source, shape, mesh)
+    _describe(trainer, source, sample, requests)
+
+    turns = math.ceil(len(requests) / mesh.data_ranks)
+    meter = "{l_bar}{bar}| {elapsed}<{remaining}"
+    # A little over, since the shares of a turn may add up to more than 1 by rounding.
+    with tqdm(total=turns + 1e-6, bar_format=meter, disable=mesh.world.rank > 0 or None) as bar:
+        for request, latents in sample_latents(trainer, requests, sample, negative, bar.update):
+            if not latents.isfinite().all():
+                raise UserError(
+                    f"Sampling {request.prompt!r} gave values that are not finite. Lower "
+                    "sample.guidance, or set sample.source to an earlier checkpoint."
+                )
+            frames = codec().decode(latents)[0].cpu().numpy()
+            videos.write_video(folder / request.name, frames, sample.fps or source.data["fps"])
+            videos.add_to_manifest(folder, {request.name: request.prompt})
+            if bar.disable:
+                logger.info("Wrote %s.", request.name)
+
+
+def _embed(source: Checkpoint, texts: list[str], device: torch.device) -> dict[str, Tensor]:
+    """The encoder may be as large as the model, so it is gone before that is loaded."""
+    encoder = load_text_encoder(source.data["text_encoder"], device)
+    return {text: encoder.encode([text])[0] for text in texts}
+
+
+def _describe(
+    trainer: Trainer, source: Checkpoint, config: SampleConfig, requests: list[Request]
+) -> None:
+    tokens = math.prod(trainer.config.model.token_grid(requests[0].shape[1:]))
+    logger.info(
+        "Sampling %d video%s of %s tokens with the %s weights of %s, keeping %.0f%% of the keys.",
+        len(requests),
+        "s" * (len(requests) > 1),
+        f"{tokens:,}",
+        {"ema": "averaged", "model": "training"}[trained.weight_part(config, source)],
+        source.path,
+        100 * trainer.attention.stages.mean_density(tokens),
+    )

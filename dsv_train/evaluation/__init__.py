@@ -1,0 +1,1 @@
+"""Making videos with a trained model, and scoring them."""
