@@ -8,7 +8,7 @@ from dsv_train.errors import UserError, check_choice, check_range
 @dataclass(frozen=True)
 class AttentionConfig:
     kind: str = "dsv"
-    threshold: float = 0.2
+    threshold: float = 0.3  # A cosine of 0.7: the predictor explains half of the scores' variance.
     warmup_steps: int = 30
     density: float | None = None
     mass: float = 0.9
