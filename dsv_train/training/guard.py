@@ -41,11 +41,13 @@ def check_gap(trainer: Trainer, cache: LatentCache) -> dict[str, float]:
     def gap_at(density: float | None) -> float:
         return loss_at(density) / loss_at(DENSE) - 1
 
+    # A resumed run may have stopped steering.
+    before = stages.guard if config.is_steered else replace(stages.guard, density=None)
     if not 0 < loss_at(DENSE) < math.inf:
         logger.warning("Step %d: the loss guard's dense loss is %s.", step, loss_at(DENSE))
-        stages.set_guard(replace(stages.guard, due=step + config.guard_every))
+        density = (before.density or DENSE) if config.is_steered else None
+        stages.set_guard(replace(before, density=density, due=step + config.guard_every))
         return {}
-    before = stages.guard
     guard = steer(config, before, gap_at) if config.is_steered else before
     gap = gap_at(guard.density)
     with stages.supposing(step, guard.density):
@@ -70,7 +72,10 @@ def check_gap(trainer: Trainer, cache: LatentCache) -> dict[str, float]:
 
 def _is_due(trainer: Trainer) -> bool:
     config, stages, step = trainer.config.attention, trainer.attention.stages, trainer.step + 1
-    if config.kind == "dense" or config.guard == "none" or stages.futile or step < stages.guard.due:
+    if config.kind == "dense" or config.guard == "none" or stages.futile:
+        return False
+    # A resumed run may have begun to steer, and is dense until it has a density.
+    if step < stages.guard.due and not (config.is_steered and stages.guard.density is None):
         return False
     if any(state.sparse for state in stages.states):
         return True

@@ -67,6 +67,20 @@ def test_it_keeps_the_keys_that_the_tolerance_needs(
     assert ("no density that holds attention.tolerance=0.2" in log.text) == (sparsity == 0)
 
 
+def test_a_resume_may_begin_to_steer_and_stop_again(cache, tmp_path, monkeypatch):
+    def loss(trainer, clips, times_per_clip):
+        return 2 - trainer.attention.stages.mean_density(300)
+
+    monkeypatch.setattr(guard, "fixed_loss", loss)
+    monkeypatch.setattr(guard, "steps_between", lambda *costs: 2)
+    train_here(tmp_path, cache, f"trainer.steps={FIRST_SPARSE_STEP}")
+    train_here(tmp_path, cache, *STEER, f"trainer.steps={FIRST_SPARSE_STEP + 1}")
+    train_here(tmp_path, cache)
+    _, steered, _, watched = rows_of(tmp_path)[FIRST_SPARSE_STEP - 1 :]
+    assert (steered["loss_gap"], steered["sparsity"]) == (0, 0)
+    assert watched["loss_gap"] == pytest.approx(watched["sparsity"]) != 0
+
+
 def test_a_fixed_density_is_not_steered_but_warned_of(cache, tmp_path, monkeypatch, log):
     def loss(trainer, clips, times_per_clip):
         return 2 - trainer.attention.stages.mean_density(300)
