@@ -14,7 +14,7 @@ from dsv_train.parallel.plan import Plan, count_parts, token_bounds
 from dsv_train.parallel.rates import Rates, Work
 
 _EXCHANGE_SECONDS = 30e-6  # The latency of an all-to-all. Assumed, not measured.
-_PER_RANK = np.array(Work(calls=1, fetches=1), dtype=bool)
+_PER_RANK = np.array(Work(calls=1, sparse_calls=1, fetches=1), dtype=bool)
 # What trainer.recompute=keep_attention does not repeat.
 _KEPT = np.array(Work(dense_flops=1, sparse_flops=1, scores=1), dtype=bool)
 
@@ -91,6 +91,7 @@ def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np
         "query_bytes": clips * queries * row,
         "gathered_bytes": 2 * clips * keys * row * split,
         "calls": 1,
+        "sparse_calls": sparse,
         "fetches": sparse and split,
     }
     return np.stack([np.full(job.heads, amounts[kind], float) for kind in Work._fields], axis=1)

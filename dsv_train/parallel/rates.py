@@ -20,6 +20,7 @@ class Work(NamedTuple):
     query_bytes: float = 0
     gathered_bytes: float = 0  # Keys and values that are laid out anew for a sequence split.
     calls: float = 0
+    sparse_calls: float = 0  # They launch several more kernels than a dense one.
     fetches: float = 0  # Each makes the host wait.
 
 
