@@ -1,39 +1,35 @@
-"""Plot a run's loss, predictor loss, sparsity and speed: plot_run.py PNG RUN_DIR [RUN_DIR ...]"""
+"""Plot a run's loss, predictor loss and sparsity: plot_run.py PNG RUN_DIR [RUN_DIR ...]"""
 
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 
-import numpy as np
 from matplotlib.figure import Figure
 
 PANELS = {
     "loss": "Training loss (mean of 50 steps; dots: held out)",
     "predictor_loss": "Predictor loss",
     "sparsity": "Share of keys skipped",
-    "step_seconds": "Seconds a step (median of 50 steps)",
 }
 WINDOW = 50
 
 
-def trailing(values: list[float], reduce: Callable[[list[float]], float]) -> list[float]:
-    return [reduce(values[max(0, end - WINDOW) : end]) for end in range(1, len(values) + 1)]
+def trailing(values: list[float]) -> list[float]:
+    return [fmean(values[max(0, end - WINDOW) : end]) for end in range(1, len(values) + 1)]
 
 
 def main(image: str, *runs: str) -> None:
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    panels = dict(zip(PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    panels = dict(zip(PANELS, figure.subplots(1, 3, sharex=True).flat, strict=True))
     for number, run in enumerate(runs):
         lines = Path(run, "metrics.jsonl").read_text().splitlines()
         rows = [row for row in map(json.loads, lines) if row["loss"] is not None]
         steps = [row["step"] for row in rows]
         for key, axes in panels.items():
             values = [row[key] for row in rows]
-            if key in ("loss", "step_seconds"):
-                values = trailing(values, np.mean if key == "loss" else np.median)
-            if key == "step_seconds":
-                values[:5] = [np.nan] * len(values[:5])  # Compilation.
+            if key == "loss":
+                values = trailing(values)
             if key != "predictor_loss" or any(values):
                 axes.plot(steps, values, color=f"C{number}", label=Path(run).name, linewidth=1.2)
         held_out = [(row["step"], row["val_loss"]) for row in rows if "val_loss" in row]
@@ -42,7 +38,8 @@ def main(image: str, *runs: str) -> None:
         axes.set_title(PANELS[key], fontsize=10)
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
-    panels["loss"].legend()
+    if len(runs) > 1:
+        panels["loss"].legend()
     figure.supxlabel("Step", fontsize=10)
     figure.savefig(image, dpi=110)
 
