@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dsv_train.configs.schema import Config
+from dsv_train.configs.wan import follow_pretrained
 from dsv_train.errors import UserError, check_choice
 
 _FOLDER = Path(__file__).resolve().parent
@@ -54,6 +55,8 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
 
     tree["run"]["dir"] = _expand_home(tree["run"]["dir"])
     tree["data"]["cache"] = tree["data"]["cache"] or str(Path(tree["run"]["dir"]) / "cache")
+    if tree["model"]["kind"] == "wan" and tree["model"]["pretrained"]:
+        follow_pretrained(tree, [key for key, _ in pairs])
     return _build(Config, tree)
 
 

@@ -28,6 +28,7 @@ class TrainerConfig:
     deterministic: bool = False  # A CPU always is.
     max_hours: float | None = None  # For each launch. Then the run saves and stops.
     max_skipped_steps: int = 10  # In a row, for a loss or gradient that is not finite.
+    frozen_warmup: bool = False  # Only the predictors learn during attention.warmup_steps.
 
     def __post_init__(self) -> None:
         for name in ("steps", "global_batch", "micro_batch"):

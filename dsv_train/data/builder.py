@@ -69,6 +69,7 @@ class Builder:
             config.validation_fraction,
             config.max_skipped,
             self._patch[0],
+            *recipe.extra_captions,
         )
         if self.cache and previous["inputs"] == self._inputs:
             with suppress(DamagedCache):
@@ -102,6 +103,10 @@ class Builder:
             "inputs": None if unreadable else self._inputs,
             "report": report,
         }
+        if recipe.first_frame is not None:
+            description["first_frame"] = recipe.first_frame
+        if "" in recipe.extra_captions:
+            description["empty_text"] = texts.entries[recipe.text_key("")]
         write_index(folder, selection.rows, description)
         self.cache = LatentCache(folder)
         summary.write_unused(self.cache, latents.sizes | texts.sizes)
@@ -158,9 +163,10 @@ class Builder:
             if latents.notes.get(item.stamp) not in latents.entries
             and recipe.skip_key(item.stamp) not in latents.notes
         }
+        wanted = [*(item.record.caption for item in present), *recipe.extra_captions]
         captions = [
             caption
-            for caption in dict.fromkeys(item.record.caption for item in present)
+            for caption in dict.fromkeys(wanted)
             if recipe.text_key(caption) not in texts.entries
         ]
         logger.info(

@@ -22,6 +22,7 @@ from dsv_train.errors import UserError
 
 FORMAT_VERSION = 1
 INDEX = "index.safetensors"
+IMAGE_PARTS = ("first_frame", "image_tokens")
 
 
 class DamagedCache(UserError):
@@ -35,6 +36,7 @@ class Row(NamedTuple):
     size: Size
     latent: Entry
     text: Entry
+    image_parts: tuple[Entry, ...] = ()  # The first of `IMAGE_PARTS`, or both, for image-to-video.
 
 
 class LatentCache:
@@ -98,6 +100,25 @@ class LatentCache:
         """float16 [L, D]"""
         return self._read("text", clip, (self._columns["text_tokens"][clip], self.text_dim))
 
+    def empty_text(self) -> Tensor:
+        """float16 [L, D]: the empty caption, which a cache for Wan holds."""
+        if "empty_text" not in self.description:
+            raise UserError(
+                f"The cache {self.folder} was not prepared with data.text_format=wan. Set "
+                "data.path to the videos, so that their captions are encoded again."
+            )
+        shard, offset, shape = self.description["empty_text"]
+        return torch.from_numpy(read_tensor(self.folder / shard, offset, shape))
+
+    def image_parts(self, clip: int) -> dict[str, Tensor]:
+        """float16, as `FirstFrameEncoder.encode` gave them. Empty unless for image-to-video."""
+        if (spec := self.description.get("first_frame")) is None:
+            return {}
+        shapes: list[Sequence[int]] = [(self.latent_channels, *self.shapes[self.buckets[clip]])]
+        shapes += [(spec["tokens"], spec["dim"])] if spec["source"] else []
+        pairs = zip(IMAGE_PARTS, shapes, strict=False)
+        return {kind: self._read(kind, clip, shape) for kind, shape in pairs}
+
     def _read(self, kind: str, clip: int, shape: Sequence[int]) -> Tensor:
         shard, _ = self.description["shards"][self._columns[f"{kind}_shard"][clip]]
         offset = int(self._columns[f"{kind}_offset"][clip])
@@ -143,7 +164,8 @@ def create(folder: Path) -> None:
 def write_index(folder: Path, rows: Sequence[Row], description: dict[str, Any]) -> None:
     """Publish `rows` as the cache's clips, in one atomic step."""
     sizes = sorted({row.size for row in rows})
-    shards = sorted({row.latent.shard for row in rows} | {row.text.shard for row in rows})
+    used = {entry.shard for row in rows for entry in (row.latent, row.text, *row.image_parts)}
+    shards = sorted(used | set(description.get("empty_text", ())[:1]))
     bucket_number = {size: number for number, size in enumerate(sizes)}
     shard_number = {shard: number for number, shard in enumerate(shards)}
     columns = {
@@ -155,6 +177,10 @@ def write_index(folder: Path, rows: Sequence[Row], description: dict[str, Any]) 
         "text_offset": np.array([row.text.offset for row in rows], np.int64),
         "text_tokens": np.array([row.text.shape[0] for row in rows], np.int32),
     }
+    by_kind = zip(*(row.image_parts for row in rows), strict=True)
+    for kind, entries in zip(IMAGE_PARTS, by_kind, strict=False):
+        columns[f"{kind}_shard"] = np.array([shard_number[e.shard] for e in entries], np.int32)
+        columns[f"{kind}_offset"] = np.array([entry.offset for entry in entries], np.int64)
     for column in "name", "caption":
         strings = [getattr(row, column).encode("utf-8", "surrogatepass") for row in rows]
         columns[column] = np.frombuffer(b"".join(strings), np.uint8)

@@ -15,7 +15,10 @@ Shape = tuple[int, int, int]
 
 class Codec(Protocol):
     def encode(self, frames: Tensor) -> Tensor:
-        """uint8 [B, T, H, W, 3] to float32 [B, C, t, h, w] of about unit variance."""
+        """uint8 [B, T, H, W, 3] to float32 [B, C, t, h, w] of about unit variance.
+
+        Pixels may also be floats on the same scale.
+        """
 
     def decode(self, latents: Tensor) -> Tensor:
         """[B, C, t, h, w] to uint8 [B, T, H, W, 3]."""

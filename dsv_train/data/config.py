@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dsv_train.errors import UserError, check_range
+from dsv_train.errors import UserError, check_choice, check_range
 
 MAX_CLIP_FRAMES = 16_384
 MAX_CLIP_SIDE = 8192
@@ -42,6 +42,9 @@ class DataConfig:
     vae_tiling: bool = False
     text_encoder: str | None = None  # A transformers folder or hub name. None: the built-in one.
     text_tokens: int = 256  # Longer captions are cut.
+    text_format: str = "plain"  # `wan` cleans captions as its pipeline does, and adds an empty one.
+    first_frame: bool = False  # Also encode what an image-to-video model is told of each clip.
+    image_encoder: str | None = None  # A pipeline with a CLIP vision model, for the first frame.
 
     max_skipped: float = 0.5  # Share of the clips that may be unusable.
     decode_timeout: float = 120.0  # Seconds for one clip.
@@ -54,6 +57,7 @@ class DataConfig:
             check_range("data.fps", self.fps, least=0.01, most=1000)
         check_range("data.validation_fraction", self.validation_fraction, least=0, below=1)
         check_range("data.text_tokens", self.text_tokens, least=2, most=8192)
+        check_choice("data.text_format", self.text_format, ("plain", "wan"))
         check_range("data.max_skipped", self.max_skipped, least=0, most=1)
         check_range("data.decode_timeout", self.decode_timeout, above=0, most=86_400)
         for key, value in vars(self).items():

@@ -17,6 +17,7 @@ from dsv_train.data.clips import Clip
 from dsv_train.data.codec import latent_shape
 from dsv_train.data.config import Size
 from dsv_train.data.decode_pool import DecoderPool, default_workers
+from dsv_train.data.first_frame import FirstFrameEncoder
 from dsv_train.data.media_file import content_digest, describe
 from dsv_train.data.recipe import Recipe, load_codec, load_text_encoder
 from dsv_train.data.records import Record
@@ -87,7 +88,7 @@ def _encode_clips(
     stored = set(Contents().update(folder / LATENTS).entries)
     workers = default_workers()
     pool = DecoderPool(workers, recipe.sizes, recipe.fps, recipe.decode_timeout)
-    codec = None  # Files that were only copied or touched need none.
+    encode = None  # Files that were only copied or touched need no encoder.
 
     def fetch(job: tuple[str, Record]) -> tuple[str, Clip | None]:
         _, record = job
@@ -113,16 +114,33 @@ def _encode_clips(
                 if clip is None or key in stored:
                     writer.add({}, {stamp: key})
                 else:
-                    codec = codec or load_codec(recipe.codec, device)
-                    latent = codec.encode(torch.from_numpy(clip.frames)[None])[0]
+                    encode = encode or _clip_encoder(recipe, device)
                     size = Size(*clip.frames.shape[:3])
-                    _check_shape(latent, recipe, size)
                     facts = {"size": size, "fps": clip.fps, "remarks": clip.remarks}
-                    tensor = _to_storage(latent, "data.vae", record.name)
-                    writer.add({key: tensor}, {stamp: key, key: facts})
+                    writer.add(encode(clip, key, record.name), {stamp: key, key: facts})
                     stored.add(key)
             bar.update()
     return unreadable
+
+
+def _clip_encoder(
+    recipe: Recipe, device: torch.device
+) -> Callable[[Clip, str, str], dict[str, np.ndarray]]:
+    """Gives a function from a clip, its key and its name to the tensors to store, by key."""
+    codec, spec = load_codec(recipe.codec, device), recipe.first_frame
+    first_frame = None if spec is None else FirstFrameEncoder(spec, codec, device)
+
+    def encode(clip: Clip, key: str, name: str) -> dict[str, np.ndarray]:
+        latent = codec.encode(torch.from_numpy(clip.frames)[None])[0]
+        _check_shape(latent, recipe, Size(*clip.frames.shape[:3]))
+        tensors = {key: _to_storage(latent, "data.vae", name)}
+        if first_frame is not None:
+            for kind, values in first_frame.encode(clip.frames[0], len(clip.frames)).items():
+                encoder = "data.vae" if kind == "first_frame" else "data.image_encoder"
+                tensors[f"{key}.{kind}"] = _to_storage(values, encoder, name)
+        return tensors
+
+    return encode
 
 
 def _ahead(

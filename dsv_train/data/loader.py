@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
@@ -23,6 +23,8 @@ class Batch:
     text_mask: Tensor  # bool [B, L], real tokens first.
     places: list[int]  # Of each clip in the global sample order.
     names: list[str]
+    # For image-to-video, in float32: `first_frame` [B, C, T, H, W] and `image_tokens` [B, N, E].
+    image_parts: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Loader:
@@ -114,9 +116,15 @@ def _read_batch(
     latents = empty(len(clips), cache.latent_channels, *cache.shapes[cache.buckets[clips[0]]])
     text = empty(len(clips), length, cache.text_dim).zero_()
     text_mask = empty(len(clips), length, dtype=torch.bool).zero_()
+    image_parts: dict[str, Tensor] = {}
     for row, clip in enumerate(clips):
+        for kind, values in cache.image_parts(clip).items():
+            if not row:
+                image_parts[kind] = empty(len(clips), *values.shape)
+            image_parts[kind][row] = values
         latents[row] = cache.latent(clip)
         tokens = cache.text(clip)
         text[row, : len(tokens)] = tokens
         text_mask[row, : len(tokens)] = True
-    return Batch(latents, text, text_mask, places, [cache.name(clip) for clip in clips])
+    names = [cache.name(clip) for clip in clips]
+    return Batch(latents, text, text_mask, places, names, image_parts)

@@ -9,6 +9,7 @@ import torch
 
 from dsv_train.data.codec import Codec, PixelCodec, Spec
 from dsv_train.data.config import DataConfig, Size
+from dsv_train.data.first_frame import FirstFrameEncoder
 from dsv_train.data.records import Record
 from dsv_train.data.shards import digest
 from dsv_train.data.text import HashedWords, TextEncoder, Transformer
@@ -24,6 +25,8 @@ class Recipe:
     sizes: list[Size]
     fps: float | None
     decode_timeout: float
+    first_frame: Spec | None = None
+    extra_captions: tuple[str, ...] = ()  # Encoded though no clip has them.
 
     @classmethod
     def of(cls, config: DataConfig, previous: dict[str, Any]) -> "Recipe":
@@ -33,13 +36,21 @@ class Recipe:
             codec = Vae.spec(config.vae, config.vae_tiling, previous.get("codec", {}))
         if config.text_encoder is not None:
             known = previous.get("text_encoder", {})
-            text_encoder = Transformer.spec(config.text_encoder, config.text_tokens, known)
+            text_encoder = Transformer.spec(
+                config.text_encoder, config.text_tokens, known, config.text_format
+            )
+        first_frame = None
+        if config.first_frame:
+            known = previous.get("first_frame") or {}
+            first_frame = FirstFrameEncoder.spec(config.image_encoder, known)
         fps = None if config.fps is None else float(config.fps)
-        return cls(codec, text_encoder, config.sizes, fps, float(config.decode_timeout))
+        timeout, extra = float(config.decode_timeout), ("",) if config.text_format == "wan" else ()
+        return cls(codec, text_encoder, config.sizes, fps, timeout, first_frame, extra)
 
     @cached_property
     def _video_id(self) -> str:
-        return digest(_DECODING, self.codec["id"], *self.sizes, self.fps)
+        plain = digest(_DECODING, self.codec["id"], *self.sizes, self.fps)
+        return plain if self.first_frame is None else digest(plain, self.first_frame["id"])
 
     def stamp(self, record: Record) -> str:
         """Changes whenever the file may have, without reading it. Raises OSError."""

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsv_train.data.cache import Row
+from dsv_train.data.cache import IMAGE_PARTS, Row
 from dsv_train.data.codec import Shape, latent_shape
 from dsv_train.data.config import DataConfig, Size
 from dsv_train.data.recipe import Recipe
@@ -61,7 +61,9 @@ def select(
         facts = latents.notes[key]
         size = Size(*facts["size"])
         record, text = item.record, texts.entries[text_key]
-        rows.append(Row(record.name, record.caption, validation, size, latents.entries[key], text))
+        parts = (latents.entries.get(f"{key}.{kind}") for kind in IMAGE_PARTS)
+        entries = latents.entries[key], text, tuple(part for part in parts if part is not None)
+        rows.append(Row(record.name, record.caption, validation, size, *entries))
         rates.append(facts["fps"])
         counts.update(facts["remarks"])
         counts["uncaptioned"] += not record.caption.strip()

@@ -10,7 +10,8 @@ from dsv_train.errors import UserError
 
 _SETTINGS = (
     *("frames", "height", "width", "buckets", "fps", "validation_path", "validation_fraction"),
-    *("caption_column", "vae", "vae_tiling", "text_encoder", "text_tokens"),
+    *("caption_column", "vae", "vae_tiling", "text_encoder", "text_tokens", "text_format"),
+    *("first_frame", "image_encoder"),
 )
 
 

@@ -1,9 +1,12 @@
 """Captions to embeddings: the built-in encoder, and T5, UMT5 and CLIP from transformers."""
 
 import hashlib
+import html
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -70,6 +73,7 @@ class Transformer:
         source = spec["source"]
         pretrained.check_unchanged("text_encoder", source)
         self.device, self.tokens = device, spec["tokens"]
+        self._cleans = spec.get("format") == "wan"
         self._tokenizer = _load_tokenizer(source)
         model_class = getattr(transformers, spec["class"])
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
@@ -83,22 +87,35 @@ class Transformer:
         self._model.to(device)
 
     @staticmethod
-    def spec(name: str, tokens: int, known: Spec) -> Spec:
+    def spec(name: str, tokens: int, known: Spec, text_format: str = "plain") -> Spec:
         source, config = pretrained.find("text_encoder", name, known.get("source"))
         spec = known if config is None else {"kind": "transformers", **_geometry(name, config)}
         tokens = min(tokens, spec["positions"] or tokens)
-        return spec | {"source": source, "tokens": tokens, "id": digest(source["id"], tokens)}
+        spec = spec | {"source": source, "tokens": tokens, "id": digest(source["id"], tokens)}
+        spec.pop("format", None)
+        if text_format == "plain":
+            return spec
+        return spec | {"format": text_format, "id": digest(spec["id"], text_format)}
 
     @torch.no_grad()
     def encode(self, captions: Sequence[str]) -> list[Tensor]:
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
         texts = [caption.encode(errors="replace").decode() for caption in captions]
+        if self._cleans:
+            texts = [_clean_for_wan(text) for text in texts]
         ids = self._tokenizer(texts, truncation=True, max_length=self.tokens)["input_ids"]
         rows = [torch.tensor(row or [self._tokenizer.eos_token_id or 0]) for row in ids]
         padded = pad_sequence(rows, batch_first=True).to(self.device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         states = self._model(input_ids=padded, attention_mask=mask.to(self.device))[0].float().cpu()
         return [state[: len(row)] for state, row in zip(states, rows, strict=True)]
+
+
+def _clean_for_wan(text: str) -> str:
+    """As diffusers' Wan pipelines do, which also use ftfy only if it is installed."""
+    with suppress(ImportError):
+        text = import_module("ftfy").fix_text(text)
+    return " ".join(html.unescape(html.unescape(text)).split())
 
 
 def _geometry(name: str, config: dict[str, Any]) -> Spec:

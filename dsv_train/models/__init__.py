@@ -1,1 +1,1 @@
-"""The video diffusion transformer. It knows nothing of sparsity or ranks."""
+"""The video diffusion transformers. They know nothing of sparsity or ranks."""

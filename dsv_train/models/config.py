@@ -1,8 +1,11 @@
-"""The shape of the DiT."""
+"""Which model is trained, and its shape."""
 
 from dataclasses import dataclass
 
 from dsv_train.errors import UserError, check_choice, check_range
+
+HEAD_SIZES = (16, 32, 64, 96, 128, 256)
+WAN_TEXT_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -14,16 +17,39 @@ class ModelConfig:
     patch: tuple[int, int, int] = (1, 2, 2)  # Latent cells in a token: time, height, width.
     positions: str = "rope"
     max_positions: int = 256  # Tokens along one axis that learned positions cover.
+    kind: str = "dit"
+    pretrained: str | None = None  # A diffusers folder or hub name, which sets Wan's shape.
+    lora_rank: int = 0  # 0 trains every weight.
+    lora_alpha: float | None = None  # None: the rank, which scales the update by 1.
 
     def __post_init__(self) -> None:
         for name in ("blocks", "heads", "mlp_size", "max_positions"):
             check_range(f"model.{name}", getattr(self, name), least=1)
-        check_choice("model.head_size", self.head_size, (16, 32, 64, 96, 128, 256))
+        check_choice("model.head_size", self.head_size, HEAD_SIZES)
         check_choice("model.positions", self.positions, ("rope", "learned"))
         if len(self.patch) != 3 or not all(type(n) is int and n >= 1 for n in self.patch):
             raise UserError(
                 f"model.patch={list(self.patch)} is not a patch size. Give three positive whole "
                 "numbers for time, height and width, as in model.patch=[1,2,2]."
+            )
+        check_choice("model.kind", self.kind, ("dit", "wan"))
+        check_range("model.lora_rank", self.lora_rank, least=0)
+        if self.lora_alpha is not None:
+            check_range("model.lora_alpha", self.lora_alpha, above=0)
+        if self.kind == "wan" and not self.pretrained:
+            raise UserError(
+                "model.pretrained is not set, and model=wan starts from it. Name a diffusers "
+                "folder, or a pipeline on the Hub such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers."
+            )
+        if self.kind == "dit" and self.pretrained is not None:
+            raise UserError(
+                f"model.pretrained={self.pretrained} needs model=wan. To start our own DiT from "
+                "a run's weights, set checkpoint.start_from."
+            )
+        if self.kind == "dit" and self.lora_rank:
+            raise UserError(
+                f"model.lora_rank={self.lora_rank} adapts a pretrained model. Set model=wan, or "
+                "leave the key out."
             )
 
     @property

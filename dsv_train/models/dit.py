@@ -1,16 +1,24 @@
 """A MovieGen-like diffusion transformer."""
 
+import json
 import math
+import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from dsv_train.errors import UserError
 from dsv_train.models.block import Block, SelfAttention, modulate, rms_norm
 from dsv_train.models.config import ModelConfig
-from dsv_train.models.layout import TokenLayout
+from dsv_train.models.layout import TokenLayout, token_layout
 from dsv_train.models.positions import LearnedPositions, random_waves, rope_table, time_features
+from dsv_train.models.weight_files import WeightFiles, write_weights
 
+WEIGHTS = "model"
+_FORMAT_VERSION = 1
+_SHAPE_KEYS = ("blocks", "heads", "head_size", "mlp_size", "patch", "positions", "max_positions")
 _TIME_FEATURES = 256
 
 
@@ -23,7 +31,7 @@ class DiT(nn.Module):
 
     def __init__(self, config: ModelConfig, latent_channels: int, text_dim: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.latent_channels, self.text_dim = config, latent_channels, text_dim
         width, patch_values = config.width, latent_channels * math.prod(config.patch)
         self.patch_in = nn.Linear(patch_values, width)
         self.text_in = nn.Linear(text_dim, width)
@@ -53,6 +61,47 @@ class DiT(nn.Module):
             x = block(x, modulation, text, text_mask, rope, embedding)
         return self.patch_out(modulate(x, *self.final_modulation(condition).chunk(2, dim=-1)))
 
+    def velocity(
+        self, latents: Tensor, time: Tensor, text: Tensor, text_mask: Tensor | None = None
+    ) -> Tensor:
+        """The same for whole clips: latents [B, C, T, H, W] -> noise minus clean, of that shape."""
+        layout = token_layout(self.config.token_grid(latents.shape[2:]), latents.device)
+        if text_mask is None:
+            text_mask = text.new_ones(text.shape[:2], dtype=torch.bool)
+        tokens = self(layout.to_tokens(latents), time, text, text_mask, layout)
+        return layout.to_latents(tokens, self.config.patch)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write config.json and the weights, for `from_pretrained`."""
+        path, weights = Path(folder).expanduser(), self.state_dict()
+        path.mkdir(parents=True, exist_ok=True)
+        write_weights(
+            path,
+            WEIGHTS,
+            {name: x.nbytes for name, x in weights.items()},
+            lambda names: {name: weights[name].cpu().contiguous() for name in names},
+        )
+        write_dit_config(path, self.config, self.latent_channels, self.text_dim)
+
+    @classmethod
+    def from_pretrained(
+        cls, folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32
+    ) -> "DiT":
+        """From `save_pretrained` or `dsv export`: on the CPU, with dense attention."""
+        path = Path(folder).expanduser()
+        with torch.device("meta"):
+            model = cls(*_read_dit_config(path))
+        files = WeightFiles(path, WEIGHTS)
+        extra = [f"{name} is too many" for name in files.shapes.keys() - model.state_dict().keys()]
+        if misfit := files.misfit(model.state_dict()) or min(extra, default=None):
+            raise UserError(
+                f"{path} does not fit its own config.json: {misfit}. "
+                "Check that its weights and its config belong together."
+            )
+        weights = {name: files.read(name).to(dtype, copy=True) for name in files.shapes}
+        model.load_state_dict(weights, assign=True)
+        return model.eval()
+
     def set_attention(self, modules: Sequence[nn.Module]) -> None:
         """Give each block the module that maps its q, k and v to an output."""
         layers = [module for module in self.modules() if isinstance(module, SelfAttention)]
@@ -73,3 +122,26 @@ class DiT(nn.Module):
         if name == "positions.tables":
             return random_waves(shape, generator)
         return shape[1] ** -0.5 * torch.randn(shape, generator=generator, device=generator.device)
+
+
+def write_dit_config(folder: Path, config: ModelConfig, latent_channels: int, text_dim: int) -> None:
+    saved = {"_class_name": "DiT", "format_version": _FORMAT_VERSION}
+    saved |= {key: getattr(config, key) for key in _SHAPE_KEYS}
+    saved |= {"latent_channels": latent_channels, "text_dim": text_dim}
+    (folder / "config.json").write_text(json.dumps(saved, indent=2) + "\n")
+
+
+def _read_dit_config(folder: Path) -> tuple[ModelConfig, int, int]:
+    try:
+        saved = json.loads((folder / "config.json").read_bytes())
+        if saved["_class_name"] != "DiT":
+            raise UserError(f"{folder} holds a {saved['_class_name']}. Load it with diffusers.")
+        if saved["format_version"] > _FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a later release. Upgrade dsv-train.")
+        shape = {key: saved[key] for key in _SHAPE_KEYS} | {"patch": tuple(saved["patch"])}
+        return ModelConfig(**shape), saved["latent_channels"], saved["text_dim"]
+    except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{folder} has no config.json of a DiT. Name a folder that `dsv export` or "
+            "save_pretrained wrote."
+        ) from error

@@ -36,8 +36,10 @@ def wrap_blocks(blocks: Iterable[nn.Module], config: TrainerConfig, shapes: int)
 
 
 def _keep_attention(_context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    # Text attention is cheap to repeat. It is the one with a fourth tensor, its mask.
-    keep = op in SPARSE_OPS or (
-        op in DENSE_OPS and sum(isinstance(x, Tensor) for x in (*args, *kwargs.values())) == 3
-    )
+    keep = op in SPARSE_OPS or (op in DENSE_OPS and not _is_text_attention(*args, *kwargs.values()))
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _is_text_attention(q: Tensor, k: Tensor, _v: Tensor, *others: Any) -> bool:
+    """It is cheap to repeat. Ours has a mask. Wan's has none, but has fewer keys than queries."""
+    return any(isinstance(x, Tensor) for x in others) or k.shape[2] < q.shape[2]

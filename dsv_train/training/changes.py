@@ -14,13 +14,14 @@ from dsv_train.data.recipe import Recipe
 from dsv_train.data.standalone import settings, source_of
 from dsv_train.data.survey import list_clips
 from dsv_train.errors import UserError
+from dsv_train.models.wan.pretrained import Pretrained
 from dsv_train.training.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-_ENCODERS = {"codec": "data.vae", "text_encoder": "data.text_encoder"}
+_ENCODERS = {"codec": "data.vae", "text_encoder": "data.text_encoder", "first_frame": "data.image_encoder"}
 # Files may move, so these are judged by what they lead to.
-_LOCATIONS = ("vae", "text_encoder", "validation_path")
+_LOCATIONS = ("vae", "text_encoder", "image_encoder", "validation_path")
 
 
 class Change(NamedTuple):
@@ -41,7 +42,7 @@ def check_resume(config: Config, checkpoint: Checkpoint) -> None:
     """Refuse what cannot be carried over, before anything rebuilds the cache for it."""
     before = checkpoint.config
     changes = config_changes(before, config)
-    refused = [c for c in changes if c.key.startswith("model.") or c.key == "run.seed"]
+    refused = _model_changes(changes, checkpoint) + [c for c in changes if c.key == "run.seed"]
     refused += _data_changes(config, checkpoint)
     if refused:
         raise _refusal(config, checkpoint, refused)
@@ -58,7 +59,7 @@ def check_start(config: Config, checkpoint: Checkpoint) -> None:
     start = config.checkpoint
     changes = config_changes(checkpoint.config, config)
     free = () if start.carry == "all" else ("model.max_positions",)
-    if refused := [c for c in changes if c.key.startswith("model.") and c.key not in free]:
+    if refused := [c for c in _model_changes(changes, checkpoint) if c.key not in free]:
         raise UserError(
             f"checkpoint.start_from={start.start_from} is of another model:\n{_listed(refused)}\n"
             "Set these keys to the values on the left."
@@ -101,6 +102,15 @@ def check_cache(config: Config, checkpoint: Checkpoint, cache: LatentCache, resu
     logger.warning("%s, so the order is new: in this epoch some repeat or are left out.", cause)
 
 
+def _model_changes(changes: list[Change], checkpoint: Checkpoint) -> list[Change]:
+    def has_only_moved(change: Change) -> bool:
+        if change.key != "model.pretrained" or None in (change.before, change.after):
+            return False
+        return bool(Pretrained(change.after).id == checkpoint.state["pretrained"]["id"])
+
+    return [c for c in changes if c.key.startswith("model.") and not has_only_moved(c)]
+
+
 def _data_changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
     data, saved, cache = config.data, checkpoint.data, None
     with suppress(UserError):
@@ -117,7 +127,7 @@ def _data_changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
     if not _may_be_same_clips(config, checkpoint, cache):
         return [_other_source(saved, source_of(data))]
     recipe = Recipe.of(data, saved)
-    return _encoder_changes(saved, {"codec": recipe.codec, "text_encoder": recipe.text_encoder})
+    return _encoder_changes(saved, {kind: getattr(recipe, kind) for kind in _ENCODERS})
 
 
 def _is_same_dataset(config: Config, checkpoint: Checkpoint, source: list[str]) -> bool:
@@ -148,7 +158,7 @@ def _encoder_changes(before: dict[str, Any], after: dict[str, Any]) -> list[Chan
     return [
         Change(f"{key} (its id)", before[kind]["id"], after[kind]["id"])
         for kind, key in _ENCODERS.items()
-        if before[kind]["id"] != after[kind]["id"]
+        if before.get(kind) and after.get(kind) and before[kind]["id"] != after[kind]["id"]
     ]
 
 

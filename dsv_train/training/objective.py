@@ -50,17 +50,18 @@ def flow_loss(
     time = here(torch.tensor([each.time for each in draws]))
     keep = here(torch.tensor([each.keeps_caption for each in draws]))
     text, text_mask = drop_captions(here(batch.text), here(batch.text_mask), keep)
+    image_parts = {kind: here(values) for kind, values in batch.image_parts.items()}
 
     clean, noise = layout.to_tokens(latents), layout.to_tokens(noise)
     noisy = clean.lerp(noise, time[:, None, None])
     # Autocast's cache would make a checkpointed block's two passes differ.
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-        velocity = model(noisy, time, text, text_mask, layout)
+        velocity = model(noisy, time, text, text_mask, layout, **image_parts)
     return (velocity.float() - (noise - clean)).square().sum((1, 2)) / latents[0].numel()
 
 
 def drop_captions(text: Tensor, mask: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
-    """A dropped caption is one token of zeros."""
+    """A dropped caption is one token of zeros. Wan reads that as its empty prompt."""
     first = torch.arange(mask.shape[1], device=mask.device) == 0
     return text * keep[:, None, None], torch.where(keep[:, None], mask, first)
 

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from dsv_train.configs.training import OptimizerConfig
 from dsv_train.parallel.fsdp import local, whole
+from dsv_train.training.model import trained_parameters
 
 
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.AdamW:
     """Only matrices decay: gains, biases and position tables do not."""
-    parameters = list(model.parameters())
+    parameters = list(trained_parameters(model).values())
     groups = [
         {"params": [p for p in parameters if p.ndim == 2], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.ndim != 2], "weight_decay": 0.0},
@@ -56,11 +57,11 @@ def update_weights(
 
 
 class WeightAverage:
-    """An exponential moving average, sharded as the weights are."""
+    """An exponential moving average of the weights that train, sharded as they are."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.decay = decay
-        self._parameters = dict(model.named_parameters())
+        self._parameters = trained_parameters(model)
         self.weights = {name: p.detach().clone() for name, p in self._parameters.items()}
 
     @torch.no_grad()

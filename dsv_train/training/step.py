@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dsv_train.data import Batch
+from dsv_train.parallel.fsdp import reshard
 from dsv_train.training.objective import draw, flow_loss
 from dsv_train.training.optimizer import learning_rate, update_weights
 from dsv_train.training.trainer import Trainer
@@ -15,13 +16,20 @@ from dsv_train.training.trainer import Trainer
 def train_step(trainer: Trainer, batches: Sequence[Batch]) -> dict[str, float]:
     """Take a step on this rank's micro-batches, and return its metrics."""
     config, step = trainer.config, trainer.step + 1
-    lr = learning_rate(config.optimizer, step, config.trainer.steps)
+    frozen = config.attention.warmup_steps if config.trainer.frozen_warmup else 0
     trainer.attention.begin_step(step)
 
-    loss = accumulate_gradients(trainer, batches)
-    grad_norm = update_weights(trainer.optimizer, loss, lr, config.optimizer.max_grad_norm)
-    if trainer.average is not None:
-        trainer.average.update(step)
+    if step <= frozen:
+        loss = _show_first_clip(trainer, batches[0])
+        lr, grad_norm = 0.0, torch.zeros(())
+        # It changes nothing without gradients. But its hook lets a stop bar the predictors' update.
+        trainer.optimizer.step()
+    else:
+        lr = learning_rate(config.optimizer, step - frozen, config.trainer.steps - frozen)
+        loss = accumulate_gradients(trainer, batches)
+        grad_norm = update_weights(trainer.optimizer, loss, lr, config.optimizer.max_grad_norm)
+        if trainer.average is not None:
+            trainer.average.update(step - frozen)
 
     # The step's work is all queued: only now does the host wait for the GPU.
     row = {"step": step, "loss": loss.item(), "grad_norm": grad_norm.item(), "lr": lr}
@@ -34,13 +42,29 @@ def accumulate_gradients(trainer: Trainer, batches: Sequence[Batch]) -> Tensor:
     config, world = trainer.config, trainer.mesh.world
     total = torch.zeros((), device=trainer.mesh.device)
     for batch in batches:
-        grid = config.model.token_grid(batch.latents.shape[2:])
-        first = batch.places.index(trainer.position) if trainer.position in batch.places else None
-        layout = trainer.attention.prepare(grid, first)
-        draws = [draw(config.objective, config.run.seed, place) for place in batch.places]
-        losses = flow_loss(trainer.model, batch, draws, layout, trainer.dtype)
-        loss = losses.sum() / config.trainer.global_batch
+        loss = _losses(trainer, batch).sum() / config.trainer.global_batch
         # The ranks' losses add up to the whole, but FSDP takes the mean of their gradients.
         (loss * world.size).backward()
         total += loss.detach()
     return world.sum(total)
+
+
+@torch.no_grad()
+def _show_first_clip(trainer: Trainer, batch: Batch) -> Tensor:
+    """Returns the loss of the step's first clip, which is the only one that predictors see.
+
+    Sharded weights need every rank in the pass, so each runs its first micro-batch.
+    """
+    losses = _losses(trainer, batch)
+    reshard(trainer.model)
+    mine = batch.places[0] == trainer.position
+    return trainer.mesh.world.sum(losses[0] if mine else torch.zeros_like(losses[0]))
+
+
+def _losses(trainer: Trainer, batch: Batch) -> Tensor:
+    config = trainer.config
+    grid = config.model.token_grid(batch.latents.shape[2:])
+    first = batch.places.index(trainer.position) if trainer.position in batch.places else None
+    layout = trainer.attention.prepare(grid, first)
+    draws = [draw(config.objective, config.run.seed, place) for place in batch.places]
+    return flow_loss(trainer.model, batch, draws, layout, trainer.dtype)

@@ -1,35 +1,18 @@
 """Everything that a step works on, and how it is put together."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
 from dsv_train.attention.controller import AttentionController
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
-from dsv_train.models.dit import DiT
-from dsv_train.parallel.fsdp import fill, shard
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sparsity.dispatcher import Workload, density_limits
 from dsv_train.sparsity.schedule import DensityLimit
-from dsv_train.training.blocks import wrap_blocks
+from dsv_train.training.model import DataShape, Model, build_model
 from dsv_train.training.optimizer import WeightAverage, build_optimizer
-
-
-class DataShape(Protocol):
-    """What the model must know of the data. A latent cache is one."""
-
-    @property
-    def latent_channels(self) -> int: ...
-
-    @property
-    def text_dim(self) -> int: ...
-
-    @property
-    def shapes(self) -> Sequence[tuple[int, int, int]]: ...
 
 
 @dataclass
@@ -37,7 +20,7 @@ class Trainer:
     config: Config
     mesh: Mesh
     dtype: torch.dtype
-    model: DiT
+    model: Model
     optimizer: torch.optim.AdamW
     average: WeightAverage | None
     attention: AttentionController
@@ -46,7 +29,7 @@ class Trainer:
 
 
 def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
-    """A trainer at step 0. No rank ever holds more of the model than its shard and one tensor."""
+    """A trainer at step 0."""
     dtype = compute_dtype(config.trainer.precision, mesh.device)
     lengths = sorted({math.prod(config.model.token_grid(shape)) for shape in data.shapes})
     if lengths[0] < mesh.context.size:
@@ -58,16 +41,7 @@ def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
     attention = AttentionController(
         config.attention, config.model, config.parallel, mesh, limits, config.run.seed
     )
-    with torch.device("meta"):
-        model = DiT(config.model, data.latent_channels, data.text_dim)
-    model.set_attention(attention.modules)
-    wrap_blocks(model.blocks, config.trainer, len(data.shapes))
-    shard(model, model.blocks, mesh, dtype)
-    model.to_empty(device=mesh.device)
-    generator = torch.Generator(mesh.device).manual_seed(config.run.seed)
-    for parameter, value in model.initial_weights(generator):
-        fill(parameter, value)
-
+    model = build_model(config, mesh, data, attention.modules, dtype)
     decay = config.trainer.ema_decay
     average = WeightAverage(model, decay) if decay else None
     optimizer = build_optimizer(model, config.optimizer)

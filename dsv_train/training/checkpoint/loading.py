@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsv_train.errors import UserError
+from dsv_train.models.wan.model import Wan
 from dsv_train.parallel.fsdp import fill, whole
 from dsv_train.training.checkpoint.snapshot import live_tensors
 from dsv_train.training.checkpoint.stored import Checkpoint, open_checkpoint
@@ -27,6 +28,7 @@ def load_checkpoint(trainer: Trainer, path: Path) -> None:
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Go on from the checkpoint's step."""
+    _check_base(trainer, checkpoint)
     live, state = live_tensors(trainer), checkpoint.state
     _load(checkpoint, "model", live["model"])
     _load(checkpoint, "optimizer", live["optimizer"])
@@ -46,6 +48,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 def take_weights(trainer: Trainer, checkpoint: Checkpoint, part: str) -> None:
     """Stay at step 0, but with the checkpoint's predictors and its `model` or `ema` weights."""
+    _check_base(trainer, checkpoint)
     live = live_tensors(trainer)
     for own in ("model", "ema"):
         if own in live:
@@ -54,6 +57,15 @@ def take_weights(trainer: Trainer, checkpoint: Checkpoint, part: str) -> None:
                 _load_positions(checkpoint, part, weights.pop(_POSITION_TABLES))
             _load(checkpoint, part, weights)
     _load_predictors(trainer, checkpoint)
+
+
+def _check_base(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    model, saved = trainer.model, checkpoint.state.get("pretrained", {})
+    if isinstance(model, Wan) and model.config.lora_rank and model.pretrained.id != saved.get("id"):
+        raise UserError(
+            f"{checkpoint.path} holds a LoRA of other weights than those now in model.pretrained="
+            f"{model.pretrained.name}. Set it to the model that the LoRA was trained on."
+        )
 
 
 def _load(checkpoint: Checkpoint, part: str, targets: Mapping[str, Tensor]) -> None:

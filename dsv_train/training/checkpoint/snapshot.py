@@ -8,7 +8,9 @@ from torch import Tensor
 
 from dsv_train import __version__
 from dsv_train.data import LatentCache
+from dsv_train.models.wan.model import Wan
 from dsv_train.training.checkpoint.stored import FORMAT_VERSION
+from dsv_train.training.model import trained_parameters
 from dsv_train.training.trainer import Trainer
 
 Parts = dict[str, dict[str, Tensor]]
@@ -38,24 +40,29 @@ def take_snapshot(trainer: Trainer, **more: Any) -> Snapshot:
         "blocks": trainer.attention.stages.to_json(),
         "guard": asdict(trainer.attention.stages.guard),
     }
+    if isinstance(trainer.model, Wan):
+        state["pretrained"] = trainer.model.pretrained.description
     computed = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
     return Snapshot(trainer.step, state, computed)
 
 
 def describe_data(cache: LatentCache) -> dict[str, Any]:
     """Enough to encode prompts and decode latents without the cache, and to know it again."""
-    return {key: cache.description.get(key) for key in _DATA_KEYS}
+    return {key: cache.description.get(key) for key in (*_DATA_KEYS, "first_frame")}
 
 
 def live_tensors(trainer: Trainer) -> Parts:
-    """Call it between steps: during one, FSDP swaps the parameters for gathered ones."""
-    parameters = dict(trainer.model.named_parameters())
-    parts: Parts = {"model": {**parameters}, "optimizer": {}}
+    """Call it between steps: during one, FSDP swaps the parameters for gathered ones.
+
+    Frozen weights are left out, since model.pretrained has them.
+    """
+    parameters, buffers = trained_parameters(trainer.model), dict(trainer.model.named_buffers())
+    parts: Parts = {"model": parameters | buffers, "optimizer": {}}
     for name, parameter in parameters.items():
         for key, moment in trainer.optimizer.state[parameter].items():
             parts["optimizer"][f"{name}/{key}"] = moment
     if trainer.average is not None:
-        parts["ema"] = trainer.average.weights
+        parts["ema"] = trainer.average.weights | buffers
     if trainer.attention.observer is not None:
         parts["predictors"] = trainer.attention.observer.predictors.tensors()
     return parts

@@ -1,0 +1,46 @@
+"""LoRA through peft, on every linear layer of the blocks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsv_train.models.config import ModelConfig
+
+_TARGETS = (
+    *("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj"),
+    *("ffn.net.0.proj", "ffn.net.2"),
+)
+
+
+def lora_settings(config: ModelConfig) -> dict[str, Any]:
+    """For peft's `LoraConfig`, here and in an export."""
+    alpha = config.lora_alpha or config.lora_rank
+    return {"r": config.lora_rank, "lora_alpha": alpha, "target_modules": list(_TARGETS)}
+
+
+def add_lora(transformer: Any, config: ModelConfig, dtype: torch.dtype) -> None:
+    """Freezes all else. dtype: that of the computation."""
+    from peft import LoraConfig
+    from peft.tuners.lora import LoraLayer
+
+    transformer.requires_grad_(False)
+    transformer.add_adapter(LoraConfig(**lora_settings(config)))
+    for layer in transformer.modules():
+        if isinstance(layer, LoraLayer):
+            # What is never updated needs no float32 copy, which is 28 GB more for Wan 14B.
+            layer.base_layer.to(dtype)
+            # Or each input would go to float32, only for autocast to bring it back.
+            layer.cast_input_dtype_enabled = False
+
+
+def initial_adapter(name: str, parameter: nn.Parameter, generator: torch.Generator) -> Tensor:
+    """As peft has it: B is zero, so that training starts from the pretrained model."""
+    value = torch.zeros(parameter.shape, device=generator.device)
+    bound = parameter.shape[1] ** -0.5
+    return value.uniform_(-bound, bound, generator=generator) if ".lora_A." in name else value
+
+
+def stored_name(name: str) -> str:
+    """A parameter's name in diffusers' files, which do not show peft's wrappers."""
+    return name.replace(".base_layer.", ".").replace(".default.", ".")

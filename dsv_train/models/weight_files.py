@@ -1,0 +1,94 @@
+"""A model's weights as safetensors files, laid out as Hugging Face's libraries expect them."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dsv_train.errors import UserError
+
+FILE_BYTES = 2 * 2**30
+
+
+class WeightFiles:
+    """`<stem>.safetensors`, or the shards that its index lists. Reads a tensor at a time."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+        if not single.is_file() and not index.is_file():
+            raise UserError(
+                f"{folder} holds no {single.name}, nor an index of its shards. "
+                "Name a folder that save_pretrained wrote, as safetensors."
+            )
+        paths = [single]
+        if index.is_file():
+            with _reading(index):
+                names = json.loads(index.read_bytes())["weight_map"].values()
+                paths = [folder / Path(name).name for name in sorted(set(names))]
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with _reading(path), safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self._paths[name] = path
+
+    def read(self, name: str, rows: int | None = None) -> Tensor:
+        """The whole tensor, or its first rows."""
+        path = self._paths[name]
+        with _reading(path), safe_open(path, "pt") as file:
+            return file.get_tensor(name) if rows is None else file.get_slice(name)[:rows]
+
+    def misfit(self, wanted: Mapping[str, Tensor]) -> str | None:
+        """Why these files cannot fill such tensors, if they cannot."""
+        for name, x in wanted.items():
+            if name not in self.shapes:
+                return f"it has no {name}"
+            if self.shapes[name] != tuple(x.shape):
+                return f"its {name} is {list(self.shapes[name])}, not {list(x.shape)}"
+        return None
+
+
+def write_weights(
+    folder: Path,
+    stem: str,
+    sizes: Mapping[str, int],
+    fetch: Callable[[list[str]], dict[str, Tensor]],
+) -> None:
+    """sizes: each tensor's bytes. Only one file's tensors are fetched at a time."""
+    groups: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if groups[-1] and filled + size > FILE_BYTES:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += size
+
+    # Shards or an index of an earlier save would be read in place of these.
+    for path in list(folder.iterdir()):
+        if re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name):
+            path.unlink()
+    files: dict[str, str] = {}
+    for number, names in enumerate(groups, 1):
+        part = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
+        save_file(fetch(names), folder / f"{stem}{part}.safetensors", {"format": "pt"})
+        files |= dict.fromkeys(names, f"{stem}{part}.safetensors")
+    if len(groups) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{path} is missing or damaged ({error}). Copy or download it again."
+        ) from error
