@@ -37,8 +37,11 @@ class Observer:
 
     def learn(self) -> tuple[list[float], np.ndarray, int]:
         """Each block's predictor loss, its profiles [L, H, knots], and the clip's tokens."""
-        *statistics, profiles, tokens = self._share()
-        losses = self.predictors.fit(ScoreStatistics(*statistics))
+        *fields, profiles, tokens = self._share()
+        statistics = ScoreStatistics(*fields)
+        if self.config.predictor_start == "factorised":
+            self.predictors.start_from(statistics)
+        losses = self.predictors.fit(statistics)
         self.refresh()
         # Ranks that differed in the last bit here could come to different plans, and hang.
         losses_by_block = self.mesh.world.from_first(losses.tolist())

@@ -124,7 +124,9 @@ class DiT(nn.Module):
         return shape[1] ** -0.5 * torch.randn(shape, generator=generator, device=generator.device)
 
 
-def write_dit_config(folder: Path, config: ModelConfig, latent_channels: int, text_dim: int) -> None:
+def write_dit_config(
+    folder: Path, config: ModelConfig, latent_channels: int, text_dim: int
+) -> None:
     saved = {"_class_name": "DiT", "format_version": _FORMAT_VERSION}
     saved |= {key: getattr(config, key) for key in _SHAPE_KEYS}
     saved |= {"latent_channels": latent_channels, "text_dim": text_dim}

@@ -13,8 +13,8 @@ _LEAST_COSINE = 0.7
 
 def signature(query_weights: Iterable[Tensor]) -> Tensor:
     """From each block's query projection, or its first rows. Returns float32 [L, 16, 16]."""
-    corners = [weight.detach()[:SIGNATURE_ROWS, :_COLUMNS] for weight in query_weights]
-    return torch.stack([corner.float().cpu() for corner in corners])
+    corners = (weight.detach()[:SIGNATURE_ROWS, :_COLUMNS] for weight in query_weights)
+    return torch.stack([corner.to("cpu", torch.float32, copy=True) for corner in corners])
 
 
 def are_related(first: Tensor, second: Tensor) -> bool:

@@ -21,6 +21,7 @@ class AttentionConfig:
     keep_own: bool = True
     rank: int = 16
     predictor_lr: float = 3e-3
+    predictor_start: str = "random"
     observe_every: int = 16
     guard: str = "watch"
     tolerance: float = 0.005  # The share by which sparse attention may raise the loss.
@@ -50,6 +51,7 @@ class AttentionConfig:
         check_choice("attention.probes", self.probes, (0, 1, 2, 4, 8))
         check_choice("attention.rank", self.rank, (8, 16, 32, 64))
         check_range("attention.predictor_lr", self.predictor_lr, above=0)
+        check_choice("attention.predictor_start", self.predictor_start, ("random", "factorised"))
         check_range("attention.observe_every", self.observe_every, least=1)
         check_choice("attention.guard", self.guard, ("none", "watch", "steer"))
         check_range("attention.tolerance", self.tolerance, above=0, below=1)

@@ -46,6 +46,37 @@ def softmax_gain(weights: Tensor, statistics: ScoreStatistics) -> Tensor:
     return (true.mean(-1).clamp(min=_TINY) / guess.mean(-1).clamp(min=_TINY)).sqrt()
 
 
+def projections(weights: Tensor, gain: Tensor) -> Tensor:
+    """[L, 2, H, D, R]: what selection multiplies Q and K by, the softmax scale folded in."""
+    query_weight, key_weight = weights
+    scale = gain[:, :, None, None] * query_weight.shape[2] ** -0.5
+    return torch.stack([query_weight * scale, key_weight], dim=1)
+
+
+def factorise(statistics: ScoreStatistics, rank: int) -> Tensor:
+    """The weights [2, ..., H, D, R] that give the score rows their least relative squared error.
+
+    If A A^T and B B^T are the second moments of the queries and the keys, that error is
+    |A^T (I - Wq Wk^T) B|^2, so the best choice follows from a truncated SVD of A^T B.
+    """
+    queries, gram = (x.cpu().double() for x in (statistics.queries, statistics.key_gram))
+    queries = queries * ((queries @ gram * queries).sum(-1, keepdim=True) + _TINY).rsqrt()
+    query_root, key_root = _root(queries.mT @ queries), _root(gram)
+    left, values, right = torch.linalg.svd(query_root.mT @ key_root)
+    weights = torch.stack([key_root @ right.mT, query_root @ left / values[..., None, :]])
+    weights = weights[..., :rank]
+    # Equal norms suit Adam's one step size. Fixed signs let ranks agree whatever their LAPACK.
+    norms = weights.norm(dim=-2, keepdim=True)
+    signs = weights[0].gather(-2, weights[0].abs().argmax(-2, keepdim=True)).sign()
+    return (weights * signs * norms.prod(0).sqrt() / norms).to(statistics.queries)
+
+
+def _root(moment: Tensor) -> Tensor:
+    """With a ridge, since a short clip's moments are singular and rounding can tip them over."""
+    ridge = 1e-4 * moment.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None] + _TINY
+    return torch.linalg.cholesky(moment + ridge * torch.eye(moment.shape[-1]))
+
+
 def _row_products(weights: Tensor, queries: Tensor, gram: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """True with true, true with predicted, and predicted with predicted: [..., H, rows] each."""
     query_weight, key_weight = weights
@@ -92,11 +123,13 @@ class Predictors:
         self.gain.copy_(softmax_gain(self.weights.detach(), statistics))
         return losses[0].mean(-1)
 
+    def start_from(self, statistics: ScoreStatistics) -> None:
+        """Replace weights that were never trained by the best for these statistics."""
+        if not self.optimizer.state[self.weights]["step"]:
+            self.weights.detach().copy_(factorise(statistics, self.weights.shape[-1]))
+
     def projections(self) -> Tensor:
-        """[L, 2, H, D, R]: what selection multiplies Q and K by, the softmax scale folded in."""
-        query_weight, key_weight = self.weights.detach()
-        scale = self.gain[:, :, None, None] * query_weight.shape[2] ** -0.5
-        return torch.stack([query_weight * scale, key_weight], dim=1)
+        return projections(self.weights.detach(), self.gain)
 
     def tensors(self) -> dict[str, Tensor]:
         """All state, as the live tensors: to load a checkpoint, fill them."""

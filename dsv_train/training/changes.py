@@ -19,7 +19,11 @@ from dsv_train.training.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-_ENCODERS = {"codec": "data.vae", "text_encoder": "data.text_encoder", "first_frame": "data.image_encoder"}
+_ENCODERS = {
+    "codec": "data.vae",
+    "text_encoder": "data.text_encoder",
+    "first_frame": "data.image_encoder",
+}
 # Files may move, so these are judged by what they lead to.
 _LOCATIONS = ("vae", "text_encoder", "image_encoder", "validation_path")
 

@@ -16,20 +16,33 @@ from dsv_train.training.optimizer import WeightAverage, build_optimizer
 
 
 @dataclass
-class Trainer:
+class Runner:
+    """A model and its attention on some ranks: all that a forward pass needs."""
+
     config: Config
     mesh: Mesh
     dtype: torch.dtype
     model: Model
+    attention: AttentionController
+
+
+@dataclass
+class Trainer(Runner):
     optimizer: torch.optim.AdamW
     average: WeightAverage | None
-    attention: AttentionController
     step: int = 0  # Steps taken.
     position: int = 0  # Clips taken from the global sample order.
 
 
 def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
     """A trainer at step 0."""
+    runner, decay = build_runner(config, mesh, data), config.trainer.ema_decay
+    average = WeightAverage(runner.model, decay) if decay else None
+    optimizer = build_optimizer(runner.model, config.optimizer)
+    return Trainer(**vars(runner), optimizer=optimizer, average=average)
+
+
+def build_runner(config: Config, mesh: Mesh, data: DataShape) -> Runner:
     dtype = compute_dtype(config.trainer.precision, mesh.device)
     lengths = sorted({math.prod(config.model.token_grid(shape)) for shape in data.shapes})
     if lengths[0] < mesh.context.size:
@@ -42,10 +55,7 @@ def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
         config.attention, config.model, config.parallel, mesh, limits, config.run.seed
     )
     model = build_model(config, mesh, data, attention.modules, dtype)
-    decay = config.trainer.ema_decay
-    average = WeightAverage(model, decay) if decay else None
-    optimizer = build_optimizer(model, config.optimizer)
-    return Trainer(config, mesh, dtype, model, optimizer, average, attention)
+    return Runner(config, mesh, dtype, model, attention)
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -10,6 +10,7 @@ from dsv_train.models.config import HEAD_SIZES
 
 CLASS_NAME = "WanTransformer3DModel"
 WEIGHTS = "diffusion_pytorch_model"
+PREFIX = "transformer."  # Of its parameters' names in our model, and so in a checkpoint.
 # Those of diffusers, whose config files may leave defaults out.
 _DEFAULTS: dict[str, Any] = {
     "num_layers": 40,
@@ -52,6 +53,12 @@ class Architecture:
         }
 
     @property
+    def identity(self) -> dict[str, Any]:
+        """JSON. Predictors of one model suit another only if this is the same."""
+        shape = self.shape | {"patch": list(self["patch_size"]), "in_channels": self["in_channels"]}
+        return {"class": CLASS_NAME, **shape}
+
+    @property
     def latent_channels(self) -> int:
         return int(self["out_channels"] or self["in_channels"])
 
@@ -91,7 +98,9 @@ def find_folder(name: str, weights: bool = True) -> tuple[Path, Architecture]:
 def _unsupported(architecture: Architecture, pipeline: dict[str, Any]) -> str | None:
     config = architecture.config
     if config.get("_class_name") != CLASS_NAME:
-        return f"it is a {config.get('_class_name') or config.get('model_type') or 'nameless model'}"
+        return (
+            f"it is a {config.get('_class_name') or config.get('model_type') or 'nameless model'}"
+        )
     if (size := architecture["attention_head_dim"]) not in HEAD_SIZES:
         return f"its heads have size {size}, and the kernels take {list(HEAD_SIZES)}"
     if pipeline.get("boundary_ratio") is not None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dsv_train.models.config import ModelConfig
 
+LORA_WEIGHTS = "pytorch_lora_weights"
 _TARGETS = (
     *("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj"),
     *("ffn.net.0.proj", "ffn.net.2"),

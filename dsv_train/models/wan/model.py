@@ -44,7 +44,8 @@ class Wan(nn.Module):
         if config.lora_rank:
             add_lora(self.transformer, config, dtype)
         text_dim = pretrained.architecture["text_dim"]
-        self.register_buffer("empty_prompt", torch.empty(_EMPTY_PROMPT_TOKENS, text_dim))
+        empty = torch.empty(_EMPTY_PROMPT_TOKENS, text_dim)
+        self.register_buffer("empty_prompt", empty, persistent=False)
 
     @property
     def blocks(self) -> nn.ModuleList:

@@ -56,13 +56,13 @@ def live_tensors(trainer: Trainer) -> Parts:
 
     Frozen weights are left out, since model.pretrained has them.
     """
-    parameters, buffers = trained_parameters(trainer.model), dict(trainer.model.named_buffers())
-    parts: Parts = {"model": parameters | buffers, "optimizer": {}}
+    parameters = trained_parameters(trainer.model)
+    parts: Parts = {"model": parameters, "optimizer": {}}
     for name, parameter in parameters.items():
         for key, moment in trainer.optimizer.state[parameter].items():
             parts["optimizer"][f"{name}/{key}"] = moment
     if trainer.average is not None:
-        parts["ema"] = trainer.average.weights | buffers
+        parts["ema"] = trainer.average.weights
     if trainer.attention.observer is not None:
         parts["predictors"] = trainer.attention.observer.predictors.tensors()
     return parts

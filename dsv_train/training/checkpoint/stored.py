@@ -20,6 +20,7 @@ from torch import Tensor
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
 from dsv_train.parallel.ranks import RankGroup
+from dsv_train.sparsity.predictor import projections
 from dsv_train.training.checkpoint.folders import list_checkpoints
 from dsv_train.training.peers import Peers
 
@@ -57,8 +58,7 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
-        """Keys that came with a later release have their defaults."""
-        return _build(Config, self.state["config"])
+        return saved_config(self.state["config"])
 
     @property
     def data(self) -> dict[str, Any]:
@@ -97,6 +97,11 @@ class Checkpoint:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is .*single process")
             dcp.load(detached, storage_reader=self._reader(part), no_dist=True)
+
+    def projections(self) -> Tensor:
+        """Of the predictors, as selection uses them."""
+        tensors = self.read("predictors")
+        return projections(tensors["weights"], tensors["gain"])
 
     def _reader(self, part: str) -> dcp.HuggingFaceStorageReader:
         # Absolute, or a folder such as "a://b" would be taken for an address.
@@ -156,6 +161,11 @@ def open_checkpoint(
         raise UserError(f"{path} is neither a checkpoint nor the folder of a run that has one.")
     advice = f"No checkpoint in {path} is sound. Restore one, or set run.dir to a new folder."
     raise DamagedCheckpoint("\n".join([*faults, advice]))
+
+
+def saved_config(tree: dict[str, Any]) -> Config:
+    """Keys that came with a later release have their defaults."""
+    return _build(Config, tree)
 
 
 def sha256(path: Path) -> str:

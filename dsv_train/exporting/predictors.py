@@ -1,0 +1,65 @@
+"""A checkpoint's predictors, and the budgets that its blocks had come to."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsv_train.attention.stages import Stages
+from dsv_train.library.predictor_file import PredictorFile
+from dsv_train.models.signature import signature
+from dsv_train.models.wan.folder import PREFIX, Architecture
+from dsv_train.models.wan.pretrained import query_weight_names
+from dsv_train.sparsity.budgets import head_densities
+from dsv_train.sparsity.schedule import DensityLimit, hindrance
+from dsv_train.training.checkpoint import Checkpoint
+
+_NO_LIMIT = DensityLimit(math.inf, "")
+
+
+def collect_predictors(checkpoint: Checkpoint, part: str) -> PredictorFile:
+    config, step = checkpoint.config, checkpoint.step + 1
+    # Densities do not depend on a clip's length, so any will do.
+    stages = Stages(config.attention, config.model.blocks, config.model.heads, {1: _NO_LIMIT})
+    stages.load_json(checkpoint.state["blocks"], checkpoint.state.get("guard"))
+    ready = [hindrance(config.attention, step, s, 0, _NO_LIMIT) is None for s in stages.states]
+    sparse = [state.sparse for state in stages.states]
+    if checkpoint.step <= max(1, config.attention.warmup_steps):
+        # The run ended with its warm-up, so no block has had its chance yet.
+        sparse = ready
+    densities = np.stack([head_densities(stages.config, s.profiles) for s in stages.states])
+    return PredictorFile(
+        model=_identity(checkpoint),
+        selection=config.attention,
+        projections=checkpoint.projections(),
+        densities=torch.from_numpy(densities).where(torch.tensor(sparse)[:, None], 1),
+        ready=torch.tensor(ready) | torch.tensor(sparse),
+        signatures=torch.stack(list(_signatures(checkpoint, part))),
+    )
+
+
+def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
+    model = checkpoint.config.model
+    if model.kind == "wan":
+        return Architecture(checkpoint.state["pretrained"]["config"]).identity
+    return {"class": "DiT", "blocks": model.blocks, "heads": model.heads}
+
+
+def _signatures(checkpoint: Checkpoint, part: str) -> Iterator[Tensor]:
+    """Of the pretrained weights, and of the trained ones."""
+    model, layout = checkpoint.config.model, checkpoint.layout(part)
+
+    def read(name: str) -> Tensor:
+        weight = torch.empty_like(layout[name], device="cpu")
+        checkpoint.load(part, {name: weight})
+        return weight
+
+    if model.kind == "dit":
+        yield signature(read(f"blocks.{n}.self_attention.q.weight") for n in range(model.blocks))
+        return
+    yield torch.tensor(checkpoint.state["pretrained"]["signature"])
+    if not model.lora_rank:
+        yield signature(read(PREFIX + name) for name in query_weight_names(model.blocks))

@@ -1,0 +1,56 @@
+"""The file of an export that holds its predictors and budgets. docs/library.md has the format."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dsv_train.errors import UserError
+from dsv_train.sparsity.config import AttentionConfig
+
+PREDICTOR_FILE = "dsv_predictors.safetensors"
+FORMAT_VERSION = 1
+_SELECTION_KEYS = ("group_size", "tile_size", "probes", "keep_own", "rank")
+_TENSORS = ("projections", "densities", "ready", "signatures")
+
+
+@dataclass(frozen=True)
+class PredictorFile:
+    model: dict[str, Any]  # Its class and its shape.
+    selection: AttentionConfig  # Only its `_SELECTION_KEYS` are kept.
+    projections: Tensor  # [L, 2, H, D, R], as `Predictors.projections` gives them.
+    densities: Tensor  # float64 [L, H]. All 1 in a dense block.
+    ready: Tensor  # Bool [L]: whose predictor is good enough to select with.
+    signatures: Tensor  # [N, L, 16, 16], of the weights that they suit.
+
+    def write(self, folder: Path) -> None:
+        selection = {key: getattr(self.selection, key) for key in _SELECTION_KEYS}
+        header = {"format_version": FORMAT_VERSION, "model": self.model, "selection": selection}
+        tensors = {name: getattr(self, name).contiguous() for name in _TENSORS}
+        save_file(tensors, folder / PREDICTOR_FILE, {"dsv": json.dumps(header)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "PredictorFile":
+        path = folder / PREDICTOR_FILE
+        if not path.is_file():
+            raise UserError(
+                f"{folder} holds no {PREDICTOR_FILE}. Name a folder that `dsv export` wrote from a "
+                "run with attention=dsv."
+            )
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads(file.metadata()["dsv"])
+                if (version := header["format_version"]) <= FORMAT_VERSION:
+                    keys = {key: header["selection"][key] for key in _SELECTION_KEYS}
+                    tensors = [file.get_tensor(name).clone() for name in _TENSORS]
+                    return cls(header["model"], AttentionConfig(**keys), *tensors)
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged ({error}). Copy or export it again.") from error
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{FORMAT_VERSION}. Upgrade dsv-train."
+        )
