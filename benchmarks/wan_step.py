@@ -1,0 +1,196 @@
+"""A training step of Wan 1.3B: our trainer with DSV, against stock diffusers with cuDNN attention.
+
+    python benchmarks/wan_step.py OUT_DIR [--blocks N] [--density 0.1] [--size FRAMES HEIGHT WIDTH]
+
+Both start from the same random weights, and take one clip a step with float32 weights, bf16
+autocast, clipping and fused AdamW. The same function compiles and checkpoints the blocks of both.
+DSV's time includes its selection, and its share of the steps on which predictors train.
+On a CPU, `--tiny` rehearses the script on a narrow model.
+"""
+
+import argparse
+import gc
+import json
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dsv_train.configs.load import load_config
+from dsv_train.configs.schema import Config
+from dsv_train.data import Batch
+from dsv_train.models.config import WAN_TEXT_TOKENS
+from dsv_train.parallel.mesh import Mesh
+from dsv_train.sparsity.budgets import PROFILE_DENSITIES
+from dsv_train.training.blocks import wrap_blocks
+from dsv_train.training.step import train_step
+from dsv_train.training.trainer import build_trainer, compute_dtype
+
+WAN_1_3B = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
+TINY = {"num_layers": 2, "num_attention_heads": 1, "ffn_dim": 32}
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
+class Clips:
+    shapes: tuple[tuple[int, int, int], ...]
+    latent_channels: int = 16
+    text_dim: int = 4096
+
+    def batch(self) -> Batch:
+        latents = torch.randn(1, self.latent_channels, *self.shapes[0], device=DEVICE)
+        text = torch.randn(1, WAN_TEXT_TOKENS, self.text_dim, device=DEVICE)
+        return Batch(latents, text, text.new_ones(text.shape[:2], dtype=torch.bool), [0], ["clip"])
+
+
+def seconds(step: Callable[[], object]) -> float:
+    """A step ends by reading its loss, so the GPU is idle before and after it."""
+    start = time.perf_counter()
+    step()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def peak_gb() -> float | None:
+    """Since the last call."""
+    if DEVICE.type != "cuda":
+        return None
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak / 1e9
+
+
+def time_stock(config: Config, batch: Batch, repeats: int) -> dict[str, Any]:
+    model = diffusers.WanTransformer3DModel.from_pretrained(config.model.pretrained)
+    model.to(DEVICE).train()
+    wrap_blocks(model.blocks, config.trainer, shapes=1)
+    optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
+    dtype = compute_dtype(config.trainer.precision, DEVICE)
+    backend = SDPBackend.CUDNN_ATTENTION if DEVICE.type == "cuda" else SDPBackend.FLASH_ATTENTION
+    losses = []
+
+    def step() -> None:
+        noise, sigma = torch.randn_like(batch.latents), torch.rand(1, device=DEVICE)
+        noisy = batch.latents.lerp(noise, sigma)
+        with torch.autocast(
+            DEVICE.type, dtype, enabled=dtype != torch.float32, cache_enabled=False
+        ):
+            velocity = model(noisy, 1000 * sigma, batch.text).sample
+        loss = F.mse_loss(velocity.float(), noise - batch.latents)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    with sdpa_kernel(backend):
+        first, _ = seconds(step), peak_gb()
+        steps = [seconds(step) for _ in range(repeats)]
+    figures = {"seconds": median(steps), "keys": 1.0, "peak_gb": peak_gb(), "steps": steps}
+    return figures | {"first_step": first, "losses": losses, "attention": backend.name}
+
+
+def time_dsv(config: Config, clips: Clips, batch: Batch, repeats: int) -> dict[str, Any]:
+    trainer, model = build_trainer(config, Mesh(DEVICE), clips), config.model
+    every = config.attention.observe_every
+    # As after the warm-up, to spare the dense steps and their compilation.
+    profiles = np.tile(PROFILE_DENSITIES, (model.blocks, model.heads, 1))
+    stages = trainer.attention.stages
+    stages.absorb([0.0] * model.blocks, profiles, stages.longest)
+    rows = []
+
+    def step(observed: bool) -> float:
+        trainer.step, trainer.position = 2 * every - observed, 0
+        return seconds(lambda: rows.append(train_step(trainer, [batch])))
+
+    first, _ = step(observed=True), peak_gb()
+    steps, observed = [step(observed=False) for _ in range(repeats)], step(observed=True)
+    mean = median(steps) + max(0.0, observed - median(steps)) / every
+    figures = {"seconds": mean, "keys": 1 - rows[-1]["sparsity"], "peak_gb": peak_gb()}
+    figures |= {"steps": steps, "observed_step": observed, "observe_every": every}
+    return figures | {"first_step": first, "losses": [row["loss"] for row in rows]}
+
+
+def save_random_model(folder: str, shape: dict[str, int]) -> None:
+    torch.manual_seed(0)
+    with DEVICE:
+        model = diffusers.WanTransformer3DModel(**shape)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()  # Half as much to write and read.
+    model.save_pretrained(folder)
+
+
+def table(results: dict[str, Any]) -> str:
+    lines = [f"- {key}: {value}" for key, value in results["setup"].items()]
+    lines += ["", "| Step | Keys | Seconds | Over stock | Peak GB |", "|---|---|---|---|---|"]
+    for name, title in ("stock", "Stock diffusers"), ("dsv", "dsv_train"):
+        row, stock = results[name], results["stock"]["seconds"]
+        memory = "" if row["peak_gb"] is None else f"{row['peak_gb']:.1f}"
+        lines.append(
+            f"| {title} | {row['keys']:.1%} | {row['seconds']:.3f} | "
+            f"{stock / row['seconds']:.2f}x | {memory} |"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--blocks", type=int, help="fewer than the model's, to save time")
+    parser.add_argument("--density", type=float, default=0.1)
+    parser.add_argument("--size", type=int, nargs=3, default=(81, 720, 1280), help="in pixels")
+    parser.add_argument("--recompute", default="keep_attention", help="as trainer.recompute")
+    parser.add_argument("--repeats", type=int, default=2, help="timed steps of each")
+    parser.add_argument("--tiny", action="store_true")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    args.out.mkdir(parents=True, exist_ok=True)
+    shape = TINY if args.tiny else WAN_1_3B
+    blocks = args.blocks or shape["num_layers"]
+    frames, height, width = args.size
+    clips = Clips(((1 + (frames - 1) // 4, height // 8, width // 8),))
+    setup = {
+        "device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU",
+        "software": f"torch {torch.__version__}, diffusers {diffusers.__version__}",
+        "model": f"{'A tiny Wan' if args.tiny else 'Wan 1.3B'} with random weights, "
+        f"{blocks} of {shape['num_layers']} blocks",
+        "clip": f"{frames}x{height}x{width}, {math.prod(clips.shapes[0]) // 4:,} tokens",
+        "blocks": f"compiled, recompute={args.recompute}",
+    }
+    results: dict[str, Any] = {"setup": setup}
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(folder, shape | {"num_layers": blocks})
+        keys = ["model=wan", f"model.pretrained={folder}", "objective.caption_dropout=0"]
+        keys += ["trainer.global_batch=1", "trainer.compile=true"]
+        keys += [f"trainer.recompute={args.recompute}", f"attention.density={args.density}"]
+        keys += ["attention.warmup_steps=0", "attention.threshold=1e9", "attention.dispatch=always"]
+        config, batch = load_config(keys), clips.batch()
+        for name, measure in (
+            ("dsv", lambda: time_dsv(config, clips, batch, args.repeats)),
+            ("stock", lambda: time_stock(config, batch, args.repeats)),
+        ):
+            results[name] = measure()
+            print(name, json.dumps(results[name]), flush=True)
+            (args.out / "wan_step.json").write_text(json.dumps(results, indent=1))
+            torch.compiler.reset()
+            gc.collect()
+    (args.out / "wan_step.md").write_text(table(results))
+    print(table(results))
+
+
+if __name__ == "__main__":
+    main()
