@@ -97,6 +97,9 @@ def _state_bytes(scenario: Scenario, finished: int) -> float:
     copies = 3 + (config.trainer.ema_decay > 0)
     graded = scenario.parameters if scenario.passes > 1 else finished * block
     sharded = 4 * (copies * scenario.parameters + graded) / scenario.shards
+    if config.model.lora_rank:
+        # Frozen weights are held once, as they are computed with. The adapters are about 1% more.
+        sharded = scenario.job.passes.itemsize * scenario.parameters / scenario.shards
     if scenario.gpus == 1:
         return sharded
     # Gathered: what lies outside the blocks, this block and the next. Then this block's gradients,

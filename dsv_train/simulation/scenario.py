@@ -16,6 +16,7 @@ from dsv_train.data.recipe import Recipe
 from dsv_train.errors import UserError
 from dsv_train.models.config import ModelConfig
 from dsv_train.models.dit import DiT
+from dsv_train.models.wan.folder import find_architecture
 from dsv_train.parallel.cost import Demand, Job, Passes, cell_lengths
 from dsv_train.parallel.network import assumed_network
 from dsv_train.parallel.plan import Plan
@@ -114,6 +115,12 @@ class Scenario:
 def _count_parameters(config: ModelConfig, clips: Clips) -> tuple[int, int]:
     """In one block, and outside the blocks."""
     with torch.device("meta"):
-        model = DiT(replace(config, blocks=1), clips.latent_channels, clips.text_dim)
+        if config.pretrained is None:
+            model = DiT(replace(config, blocks=1), clips.latent_channels, clips.text_dim)
+        else:
+            from diffusers import WanTransformer3DModel
+
+            shape = find_architecture(config.pretrained).config | {"num_layers": 1}
+            model = WanTransformer3DModel.from_config(shape)
     block = sum(parameter.numel() for parameter in model.blocks.parameters())
     return block, sum(parameter.numel() for parameter in model.parameters()) - block

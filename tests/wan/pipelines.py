@@ -5,9 +5,12 @@ import torch
 import transformers
 
 from dsv_train.configs.load import load_config
+from dsv_train.parallel.mesh import Mesh
+from dsv_train.training.checkpoint import load_checkpoint, open_checkpoint
 from dsv_train.training.loop import train
+from dsv_train.training.trainer import build_trainer
 from tests.data.test_encoders import VAES
-from tests.small_runs import SPARSE_FROM_STEP_2
+from tests.small_runs import SPARSE_FROM_STEP_2, RandomData
 
 TEXT_DIM, IMAGE_DIM, IMAGE_TOKENS = 16, 8, 5
 # 300 tokens. At this rate four steps move the weights by far more than any test's tolerance.
@@ -78,3 +81,32 @@ def train_wan(pretrained, clips, run_dir, *overrides):
     config = load_config([*run_keys(pretrained, clips, run_dir), *overrides])
     assert train(config, torch.device("cpu")) == 0
     return run_dir
+
+
+def sample_inputs(from_image=False):
+    """For diffusers' transformer, on a grid of 3 x 9 x 13 tokens that no run has trained on."""
+    torch.manual_seed(5)
+    inputs = {"hidden_states": torch.randn(1, 12 if from_image else 4, 3, 18, 26)}
+    inputs["timestep"] = torch.tensor([500.0])
+    inputs["encoder_hidden_states"] = torch.randn(1, 512, TEXT_DIM)
+    if from_image:
+        inputs["hidden_states"][:, 4:8] = (torch.arange(3) == 0).view(3, 1, 1)
+        inputs["encoder_hidden_states_image"] = torch.randn(1, IMAGE_TOKENS, IMAGE_DIM)
+    return inputs
+
+
+@torch.no_grad()
+def velocity_of(run_dir, inputs, dense=False):
+    """By the trainer's own model, as a resume would have it."""
+    config, latents = open_checkpoint(run_dir).config, inputs["hidden_states"]
+    data = RandomData((tuple(latents.shape[2:]),), text_dim=TEXT_DIM)
+    trainer = build_trainer(config, Mesh(torch.device("cpu")), data)
+    load_checkpoint(trainer, run_dir)
+    layout = trainer.attention.prepare(config.model.token_grid(latents.shape[2:]))
+    for module in trainer.attention.modules * dense:
+        module.selector = None
+    text = inputs["encoder_hidden_states"], torch.ones(1, 512) > 0
+    images = latents[:, 8:], inputs.get("encoder_hidden_states_image")
+    tokens = layout.to_tokens(latents[:, :4])
+    velocity = trainer.model(tokens, inputs["timestep"] / 1000, *text, layout, *images)
+    return layout.to_latents(velocity, config.model.patch)

@@ -3,6 +3,8 @@
 model:
   kind: wan
   pretrained: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+attention:
+  predictor_start: factorised
 data:
   frames: 17
 trainer:

@@ -24,7 +24,7 @@ _DEFAULTS: dict[str, Any] = {
     "image_dim": None,
 }
 _SMALL = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
-_FROM_IMAGES = {"in_channels": 36, "image_dim": 1280}
+_FROM_IMAGES = {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}
 # So that a recipe can be planned, and its keys listed, without the network. Training checks them.
 _PUBLISHED: dict[str, dict[str, Any]] = {
     "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": _SMALL,

@@ -1,0 +1,21 @@
+# @package _global_
+# What the Wan recipes share.
+attention:
+  warmup_steps: 100
+  observe_every: 32
+  guard: steer
+trainer:
+  steps: 2100
+  global_batch: 8
+  compile: true
+  frozen_warmup: true
+optimizer:
+  warmup_steps: 100
+checkpoint:
+  every: 200
+validation:
+  every: 200
+sample:
+  steps: 50
+  guidance: 5.0
+  scheduler: unipc
