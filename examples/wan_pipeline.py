@@ -19,7 +19,7 @@ args = parser.parse_args()
 
 device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 vae = AutoencoderKLWan.from_pretrained(args.pretrained, subfolder="vae")
-pipeline = WanPipeline.from_pretrained(args.pretrained, vae=vae, torch_dtype=dtype).to(device)
+pipeline = WanPipeline.from_pretrained(args.pretrained, vae=vae, dtype=dtype).to(device)
 
 sparsify_pipeline(pipeline, args.export)
 

@@ -2,26 +2,23 @@
 
 import logging
 import math
-from functools import cache
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from dsv_train.configs.sample import SampleConfig
 from dsv_train.configs.schema import Config
-from dsv_train.data.recipe import load_codec, load_text_encoder
 from dsv_train.data.text_files import open_text
 from dsv_train.errors import UserError
 from dsv_train.evaluation import videos
 from dsv_train.parallel.mesh import Mesh, build_mesh
 from dsv_train.parallel.process import process_group
 from dsv_train.training import trained
-from dsv_train.training.checkpoint import Checkpoint, open_checkpoint
+from dsv_train.training.conditions import Encoders, check_image
 from dsv_train.training.peers import Peers
 from dsv_train.training.sampling import Request, sample_latents
-from dsv_train.training.trainer import Trainer
+from dsv_train.training.trainer import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +33,7 @@ def run(config: Config) -> None:
         peers = Peers(mesh.world)
         source = _open_source(config, peers)
         shape = trained.sampled_shape(config.sample, source)
+        check_image(config.sample, source)
         wanted = _name_videos(config.sample, prompts, trained.fingerprint(config, source))
         try:
             missing = peers.first(lambda: _missing(folder, wanted))
@@ -73,11 +71,11 @@ def _read_prompts(config: SampleConfig) -> list[str]:
     return prompts
 
 
-def _open_source(config: Config, peers: Peers) -> Checkpoint:
+def _open_source(config: Config, peers: Peers) -> trained.Source:
     key = "sample.source" if config.sample.source else "run.dir"
     path = Path(config.sample.source or config.run.dir).expanduser()
     try:
-        return open_checkpoint(path, ("model", "ema", "predictors"), peers)
+        return trained.open_source(path, peers)
     except (UserError, OSError) as error:
         raise UserError(f"{key}={path} has no model to sample. {error}") from None
 
@@ -106,50 +104,46 @@ def _missing(folder: Path, wanted: Wanted) -> Wanted:
 
 def _make(
     config: Config,
-    source: Checkpoint,
+    source: trained.Source,
     shape: trained.SampledShape,
     mesh: Mesh,
     folder: Path,
     wanted: Wanted,
 ) -> None:
     sample, cells = config.sample, (shape.latent_channels, *shape.shapes[0])
-    texts = {prompt for prompt, _ in wanted.values()} | {sample.negative_prompt}
-    embedded = _embed(source, [text for text in texts if text is not None], mesh.device)
-    requests = [Request(n, text, embedded[text], seed, cells) for n, (text, seed) in wanted.items()]
-    negative = None if sample.negative_prompt is None else embedded[sample.negative_prompt]
-    codec = cache(lambda: load_codec(source.data["codec"], mesh.device))
+    encoders = Encoders(config.data, source, mesh.device)
+    parts = encoders.image_parts(sample)
+    embedded, negative = encoders.embed({prompt for prompt, _ in wanted.values()}, sample)
+    requests = [
+        Request(name, text, embedded[text], seed, cells, parts)
+        for name, (text, seed) in wanted.items()
+    ]
     if mesh.context.rank == 0:
-        codec()  # Now, rather than find after minutes of sampling that it is missing.
-    trainer = trained.load_trained(config, source, shape, mesh)
-    _describe(trainer, source, sample, requests)
+        encoders.codec()  # Now, rather than find after minutes of sampling that it is missing.
+    runner = trained.load_trained(config, source, shape, mesh)
+    _describe(runner, source, sample, requests)
 
     turns = math.ceil(len(requests) / mesh.data_ranks)
     meter = "{l_bar}{bar}| {elapsed}<{remaining}"
     # A little over, since the shares of a turn may add up to more than 1 by rounding.
     with tqdm(total=turns + 1e-6, bar_format=meter, disable=mesh.world.rank > 0 or None) as bar:
-        for request, latents in sample_latents(trainer, requests, sample, negative, bar.update):
+        for request, latents in sample_latents(runner, requests, sample, negative, bar.update):
             if not latents.isfinite().all():
                 raise UserError(
                     f"Sampling {request.prompt!r} gave values that are not finite. Lower "
                     "sample.guidance, or set sample.source to an earlier checkpoint."
                 )
-            frames = codec().decode(latents)[0].cpu().numpy()
+            frames = encoders.codec().decode(latents)[0].cpu().numpy()
             videos.write_video(folder / request.name, frames, sample.fps or source.data["fps"])
             videos.add_to_manifest(folder, {request.name: request.prompt})
             if bar.disable:
                 logger.info("Wrote %s.", request.name)
 
 
-def _embed(source: Checkpoint, texts: list[str], device: torch.device) -> dict[str, Tensor]:
-    """The encoder may be as large as the model, so it is gone before that is loaded."""
-    encoder = load_text_encoder(source.data["text_encoder"], device)
-    return {text: encoder.encode([text])[0] for text in texts}
-
-
 def _describe(
-    trainer: Trainer, source: Checkpoint, config: SampleConfig, requests: list[Request]
+    runner: Runner, source: trained.Source, config: SampleConfig, requests: list[Request]
 ) -> None:
-    tokens = math.prod(trainer.config.model.token_grid(requests[0].shape[1:]))
+    tokens = math.prod(runner.config.model.token_grid(requests[0].shape[1:]))
     logger.info(
         "Sampling %d video%s of %s tokens with the %s weights of %s, keeping %.0f%% of the keys.",
         len(requests),
@@ -157,5 +151,5 @@ def _describe(
         f"{tokens:,}",
         {"ema": "averaged", "model": "training"}[trained.weight_part(config, source)],
         source.path,
-        100 * trainer.attention.stages.mean_density(tokens),
+        100 * runner.attention.stages.mean_density(tokens),
     )

@@ -11,6 +11,7 @@ class SampleConfig:
     prompt: str | None = None
     prompts: str | None = None  # A text file with one prompt on each line.
     negative_prompt: str | None = None  # None: what a dropped caption was in training.
+    image: str | None = None  # The first frame, for an image-to-video model.
     source: str | None = None  # A checkpoint or an export. None: the newest of run.dir.
     dir: str | None = None  # None: <run.dir>/samples.
     videos: int = 1  # For each prompt.
@@ -27,7 +28,7 @@ class SampleConfig:
     layout: str = "plain"
 
     def __post_init__(self) -> None:
-        for name in ("source", "dir", "prompts"):
+        for name in ("source", "dir", "prompts", "image"):
             if getattr(self, name) == "":
                 raise UserError(f"sample.{name} is empty. Give a path, or leave the key out.")
         check_range("sample.videos", self.videos, least=1)

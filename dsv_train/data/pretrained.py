@@ -81,7 +81,7 @@ def check_unchanged(part: str, source: Source) -> None:
     if not folder.is_dir():
         raise UserError(
             f"data.{part}={source['name']} is needed, but {folder} is gone. "
-            f"Put it back, or run `dsv prepare` with data.{part} set to where it is now."
+            f"Put it back, or set data.{part} to where it is now."
         )
     if _describe_folder(source["name"], folder, source)["id"] != source["id"]:
         raise UserError(

@@ -5,8 +5,6 @@ import html
 import re
 import unicodedata
 from collections.abc import Sequence
-from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -112,10 +110,10 @@ class Transformer:
 
 
 def _clean_for_wan(text: str) -> str:
-    """As diffusers' Wan pipelines do, which also use ftfy only if it is installed."""
-    with suppress(ImportError):
-        text = import_module("ftfy").fix_text(text)
-    return " ".join(html.unescape(html.unescape(text)).split())
+    """As Wan's pipelines do."""
+    import ftfy
+
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
 
 
 def _geometry(name: str, config: dict[str, Any]) -> Spec:

@@ -1,7 +1,7 @@
 """From noise to latents, with classifier-free guidance."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ class Flow:
     prompt: Text
     negative: Text
     guidance: float
+    image_parts: dict[str, Tensor] = field(default_factory=dict)  # As in a batch, on the device.
 
     def __call__(self, tokens: Tensor, time: float) -> Tensor:
         wanted = self._velocity(tokens, time, self.prompt)
@@ -40,7 +41,8 @@ class Flow:
         times, device = tokens.new_full((1,), time), tokens.device
         embedding, mask = (x.to(device) for x in text)
         with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return self.model(tokens, times, embedding, mask, self.layout).float()
+            velocity = self.model(tokens, times, embedding, mask, self.layout, **self.image_parts)
+        return velocity.float()
 
 
 def denoise(

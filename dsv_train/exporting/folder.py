@@ -48,6 +48,9 @@ def write_export(checkpoint: Checkpoint, config: ExportConfig, folder: Path) -> 
             manifest["predictors_sha256"] = sha256(draft / PREDICTOR_FILE)
         manifest["files"] = sorted(path.name for path in draft.iterdir())
         (draft / MANIFEST).write_text(json.dumps(manifest))
+        for name in manifest["files"]:
+            # safetensors lets only the owner read its files, whatever the umask.
+            shutil.copymode(draft / MANIFEST, draft / name)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise UserError(

@@ -219,10 +219,12 @@ def update_predictors(model: nn.Module) -> dict[str, float]:
         )
     for layer in layers:
         layer._update()
-    figures = [[x.sparse * (1 - x.densities.mean()), x.predictor_loss] for x in layers]
-    sparsity, loss = torch.stack([torch.stack(pair) for pair in figures]).mean(0).tolist()
-    sparse = sum(layer._is_sparse for layer in layers)
-    return {"sparse_blocks": sparse, "sparsity": sparsity, "predictor_loss": loss}
+    skipped = [1 - float(layer.densities.mean()) for layer in layers if layer._is_sparse]
+    return {
+        "sparse_blocks": len(skipped),
+        "sparsity": sum(skipped) / len(layers),
+        "predictor_loss": sum(float(layer.predictor_loss) for layer in layers) / len(layers),
+    }
 
 
 def _after_loading(module: DSVAttention, _incompatible_keys: object) -> None:

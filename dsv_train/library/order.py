@@ -24,7 +24,7 @@ def attend_in_order(
     if len(grid) != 3 or min(grid) < 1 or grid[0] * grid[1] * grid[2] != q.shape[2]:
         raise UserError(
             f"grid={tuple(grid)} does not hold the {q.shape[2]} tokens of q. Give the tokens along "
-            "time, height and width, after patching. Leave it out if some tokens are not of the clip."
+            "time, height and width, after patching. Leave it out if some tokens are text."
         )
     order, inverse = _order_op(grid[0], grid[1], grid[2], q.detach())
     return attend(*(x.index_select(2, order) for x in (q, k, v))).index_select(2, inverse)

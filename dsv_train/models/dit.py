@@ -140,7 +140,8 @@ def _read_dit_config(folder: Path) -> tuple[ModelConfig, int, int]:
             raise UserError(f"{folder} holds a {saved['_class_name']}. Load it with diffusers.")
         if saved["format_version"] > _FORMAT_VERSION:
             raise UserError(f"{folder} was written by a later release. Upgrade dsv-train.")
-        shape = {key: saved[key] for key in _SHAPE_KEYS} | {"patch": tuple(saved["patch"])}
+        shape = {key: saved[key] for key in _SHAPE_KEYS}
+        shape["patch"] = tuple(shape["patch"])
         return ModelConfig(**shape), saved["latent_channels"], saved["text_dim"]
     except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise UserError(

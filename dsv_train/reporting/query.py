@@ -25,7 +25,7 @@ from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from dsv_train.training.objective import Draw, flow_loss
 from dsv_train.training.trained import SampledShape, load_trained
-from dsv_train.training.trainer import Trainer
+from dsv_train.training.trainer import Runner
 
 Place = tuple[int, int, int]
 
@@ -71,19 +71,19 @@ def view_query(run_dir: Path, config: ReportConfig) -> QueryView:
 
     frames = cache.codec(device).decode(clip.latents)[0].cpu().numpy()
     shape = SampledShape(channels, cache.text_dim, [(t, h, w)])
-    trainer = load_trained(_AS_TRAINED, checkpoint, shape, Mesh(device))
+    runner = load_trained(_AS_TRAINED, checkpoint, shape, Mesh(device))
     t, h, w = (min(int(x * size), size - 1) for x, size in zip(config.query, grid, strict=True))
-    views = view_heads(trainer, clip, (t, h, w), blocks, heads)
+    views = view_heads(runner, clip, (t, h, w), blocks, heads)
     return QueryView(checkpoint.step, clip.names[0], frames, (t, h, w), views)
 
 
 @torch.no_grad()
 def view_heads(
-    trainer: Trainer, clip: Batch, place: Place, blocks: list[int], heads: list[int]
+    runner: Runner, clip: Batch, place: Place, blocks: list[int], heads: list[int]
 ) -> list[HeadView]:
     """One forward pass, with the blocks as sparse as they were trained."""
-    grid = trainer.config.model.token_grid(clip.latents.shape[2:])
-    layout = trainer.attention.prepare(grid)
+    grid = runner.config.model.token_grid(clip.latents.shape[2:])
+    layout = runner.attention.prepare(grid)
     t, h, w = layout.positions.cpu().unbind(1)
     tokens = torch.empty(grid, dtype=torch.int64)  # Each place's number in the layout's order.
     tokens[t, h, w] = torch.arange(layout.total)
@@ -104,9 +104,9 @@ def view_heads(
                 kept = np.isin(tokens // selection.tile_size, tiles)
             views.append(HeadView(block, head, weights, kept))
 
-    modules = trainer.attention.modules
+    modules = runner.attention.modules
     hooks = [modules[block].register_forward_pre_hook(partial(look, block)) for block in blocks]
-    flow_loss(trainer.model, clip, [_HALF_NOISE], layout, trainer.dtype)
+    flow_loss(runner.model, clip, [_HALF_NOISE], layout, runner.dtype)
     for hook in hooks:
         hook.remove()
     return views

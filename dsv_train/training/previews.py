@@ -50,8 +50,11 @@ def _requests(trainer: Trainer, cache: LatentCache) -> list[Request]:
     config = trainer.config
     clips = cache.validation_clips if cache.num_validation else cache.train_clips
     largest = max(cache.shapes, key=lambda shape: shape[0] * shape[1] * shape[2])
-    shape = (cache.latent_channels, *largest)
-    return [
-        Request(f"{n}.mp4", cache.caption(clip), cache.text(clip), config.sample.seed + n, shape)
-        for n, clip in enumerate(clips[: config.validation.videos].tolist())
-    ]
+    requests = []
+    for n, clip in enumerate(clips[: config.validation.videos].tolist()):
+        # An image-to-video model goes on from the clip's own first frame, so at its size.
+        parts = cache.image_parts(clip)
+        shape = (cache.latent_channels, *(cache.shapes[cache.buckets[clip]] if parts else largest))
+        prompt, seed = cache.caption(clip), config.sample.seed + n
+        requests.append(Request(f"{n}.mp4", prompt, cache.text(clip), seed, shape, parts))
+    return requests

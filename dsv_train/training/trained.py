@@ -3,19 +3,26 @@
 import json
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
 
 from dsv_train.configs.sample import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.data import DataConfig
 from dsv_train.data.codec import check_sizes, latent_shape
 from dsv_train.data.config import Size
+from dsv_train.data.media_file import content_digest
 from dsv_train.data.shards import digest
 from dsv_train.errors import UserError
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.training.checkpoint import Checkpoint
-from dsv_train.training.trainer import Trainer, build_trainer
+from dsv_train.training.checkpoint import Checkpoint, open_checkpoint
+from dsv_train.training.checkpoint.exported import MANIFEST, Export
+from dsv_train.training.checkpoint.loading import check_base
+from dsv_train.training.model import trained_parameters
+from dsv_train.training.peers import Peers
+from dsv_train.training.trainer import Runner, build_runner
+
+Source = Checkpoint | Export
 
 
 @dataclass(frozen=True)
@@ -25,11 +32,20 @@ class SampledShape:
     shapes: list[tuple[int, int, int]]
 
 
-def sampled_shape(config: SampleConfig, source: Checkpoint) -> SampledShape:
-    codec: dict[str, Any] = source.data["codec"]
+def open_source(path: Path, peers: Peers) -> Source:
+    """An export, a checkpoint, or a run's newest sound one."""
+    if peers.first((path / MANIFEST).exists):
+        return Export(path)
+    return open_checkpoint(path, ("model", "ema", "predictors"), peers)
+
+
+def sampled_size(config: SampleConfig, source: Source) -> Size:
     largest = Size(*max(source.data["buckets"], key=math.prod))
-    size = Size(*(getattr(config, key) or value for key, value in largest._asdict().items()))
-    model = source.config.model
+    return Size(*(getattr(config, key) or value for key, value in largest._asdict().items()))
+
+
+def sampled_shape(config: SampleConfig, source: Source) -> SampledShape:
+    codec, model, size = source.data["codec"], source.config.model, sampled_size(config, source)
     try:
         check_sizes(DataConfig(**size._asdict()), codec, model.patch)
     except UserError as error:
@@ -45,30 +61,33 @@ def sampled_shape(config: SampleConfig, source: Checkpoint) -> SampledShape:
     return SampledShape(codec["channels"], source.data["text_encoder"]["dim"], [shape])
 
 
-def load_trained(config: Config, source: Checkpoint, shape: SampledShape, mesh: Mesh) -> Trainer:
-    """The source's model and stages. `config` gives the layout, and may ask for other attention."""
+def load_trained(config: Config, source: Source, shape: SampledShape, mesh: Mesh) -> Runner:
+    """The source's model and stages. `config` gives the layout, and may ask for other attention.
+
+    It may also say where model.pretrained is now.
+    """
     saved = source.config
+    if config.model.pretrained and saved.model.pretrained not in (None, str(source.path)):
+        saved = replace(saved, model=replace(saved.model, pretrained=config.model.pretrained))
     passes = replace(
         saved.trainer,
         global_batch=mesh.data_ranks,
         micro_batch=1,
-        ema_decay=0,
         recompute="none",
         precision=config.trainer.precision,
         compile=config.trainer.compile,
     )
     attention = sampling_attention(config.attention, saved.attention)
     ours = replace(saved, trainer=passes, attention=attention, parallel=config.parallel)
-    trainer = build_trainer(ours, mesh, shape)
-    trainer.optimizer.state.clear()
-    source.load(weight_part(config.sample, source), dict(trainer.model.named_parameters()))
-    stages, observer = trainer.attention.stages, trainer.attention.observer
+    runner = build_runner(ours, mesh, shape)
+    check_base(runner.model, source)
+    source.load(weight_part(config.sample, source), trained_parameters(runner.model))
+    stages, observer = runner.attention.stages, runner.attention.observer
     if observer is not None:
-        source.load("predictors", observer.predictors.tensors())
-        observer.refresh()
+        observer.projections = [x.to(mesh.device, copy=True) for x in source.projections()]
         stages.load_json(source.state["blocks"], source.state.get("guard"))
     stages.advance(source.step + 1)
-    return trainer
+    return runner
 
 
 def sampling_attention(asked: AttentionConfig, trained: AttentionConfig) -> AttentionConfig:
@@ -84,14 +103,15 @@ def sampling_attention(asked: AttentionConfig, trained: AttentionConfig) -> Atte
     return replace(trained, density=asked.density or trained.density, dispatch=dispatch)
 
 
-def weight_part(config: SampleConfig, source: Checkpoint) -> str:
-    """A run that kept no average has only its training weights."""
-    return config.weights if config.weights in source.parts else "model"
+def weight_part(config: SampleConfig, source: Source) -> str:
+    """A run that kept no average has only its training weights, and an export has one set."""
+    return config.weights if config.weights in source.parts else source.parts[0]
 
 
-def fingerprint(config: Config, source: Checkpoint) -> str:
+def fingerprint(config: Config, source: Source) -> str:
     """Of all that decides what a prompt and a seed give."""
-    unplaced = replace(config.sample, source=None, dir=None)
+    image = config.sample.image and content_digest(Path(config.sample.image).expanduser())
+    unplaced = replace(config.sample, source=None, dir=None, image=image)
     sample = replace(unplaced, prompt=None, prompts=None, videos=1, seed=0)
     attention = sampling_attention(config.attention, source.config.attention)
     return digest(json.dumps(source.state, sort_keys=True), sample, attention)

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dsv_train.sparsity.predictor import Predictors, ScoreStatistics, predictor_loss
+from dsv_train.sparsity.predictor import Predictors, ScoreStatistics, factorise, predictor_loss
 
 
 def statistics_of(q, k):
@@ -50,3 +50,26 @@ def test_scores_that_are_all_zero_leave_the_predictor_finite():
     loss = predictors.fit(statistics_of(*torch.zeros(2, 1, 1, 5, 32)))
     assert loss.isfinite().all()
     assert predictors.projections().isfinite().all()
+
+
+def test_a_factorisation_is_the_best_low_rank_fit_of_the_normalised_rows():
+    torch.manual_seed(0)
+    q, k = torch.randn(2, 3, 200, 32) @ torch.randn(2, 3, 32, 32) + 0.5
+    query_weight, key_weight = factorise(statistics_of(q, k), rank=8)
+    norms = (q @ k.mT).norm(dim=-1, keepdim=True)
+    left, values, right = torch.linalg.svd(q @ k.mT / norms)
+    best = left[..., :8] * values[:, None, :8] @ right[:, :8]
+    guess = (q @ query_weight) @ (k @ key_weight).mT / norms
+    assert (guess - best).norm() < 0.01 * best.norm()
+
+
+@pytest.mark.parametrize("tokens, scale", [(300, 1), (3, 1), (300, 0)])
+def test_only_untrained_predictors_start_from_a_factorisation(tokens, scale):
+    torch.manual_seed(0)
+    first, second = scale * torch.randn(2, 2, 1, 2, tokens, 8) @ torch.randn(2, 2, 1, 2, 8, 64)
+    predictors = Predictors((1, 2, 64, 16), lr=3e-3, seed=0, device=torch.device("cpu"))
+    predictors.start_from(statistics_of(*first))
+    assert predictors.fit(statistics_of(*first)) < (1e-3 if scale else 1)
+    trained = predictors.projections()
+    predictors.start_from(statistics_of(*second))
+    assert torch.equal(predictors.projections(), trained)

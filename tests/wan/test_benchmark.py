@@ -10,7 +10,7 @@ import pytest
 @pytest.mark.slow
 def test_the_step_benchmark_runs_at_a_tiny_size(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks/wan_step.py"
-    options = "--tiny --blocks 1 --size 9 240 336 --density 0.2 --repeats 1".split()
+    options = ["--tiny", "--blocks", "1", "--size", "9", "240", "336", "--density", "0.2"]
     subprocess.run([sys.executable, script, tmp_path, *options], check=True)
     results = json.loads((tmp_path / "wan_step.json").read_text())
     assert results["dsv"]["keys"] == pytest.approx(0.2)

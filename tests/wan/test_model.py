@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from huggingface_hub.utils import filter_repo_objects
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
@@ -204,6 +205,26 @@ def test_other_architectures_are_refused(file, change, words, t2v, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(UserError, match=words):
         wan_trainer(tmp_path / "other")
+
+
+def test_a_name_on_the_hub_fetches_the_config_first_and_then_only_the_transformer(
+    t2v, tmp_path, monkeypatch
+):
+    fetched = []
+
+    def download(name, allow_patterns):
+        assert name == "someone/wan"
+        files = [str(path.relative_to(t2v)) for path in t2v.rglob("*.*")]
+        fetched.append(sorted(filter_repo_objects(files, allow_patterns=allow_patterns)))
+        for file in fetched[-1]:
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            shutil.copy(t2v / file, tmp_path / file)
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same(ours("someone/wan"), theirs(t2v))
+    configs = ["model_index.json", "transformer/config.json"]
+    assert fetched == [configs, [*configs, "transformer/diffusion_pytorch_model.safetensors"]]
 
 
 def test_incomplete_weights_are_refused(t2v, tmp_path):

@@ -64,7 +64,7 @@ def test_the_transformer_is_given_what_its_own_pipeline_gives_it(runs, i2v, clip
 
 
 def test_captions_are_cleaned_as_the_pipeline_cleans_them(runs, t2v):
-    caption = " a  cat\n&amp;amp; a dog "
+    caption = " \uff41  cat\n&amp;amp; a dog "
     (tokens,) = cache_of(runs("full")).text_encoder().encode([caption])
     expected, _ = load_pipeline(t2v).encode_prompt(caption, do_classifier_free_guidance=False)
     torch.testing.assert_close(F.pad(tokens, (0, 0, 0, 226 - len(tokens))), expected[0])
@@ -106,7 +106,7 @@ def test_recipes_warm_up_frozen_and_fit_their_gpus(recipe, tokens, parameters):
     config = load_config([f"recipe={recipe}"])
     assert config.trainer.frozen_warmup
     assert config.data.vae == config.data.text_encoder == config.model.pretrained
-    frames, height, width = config.data.sizes[0]
+    frames, height, width = max(config.data.sizes)
     assert (frames // 4 + 1) * height * width // 16**2 == tokens
     scenario = Scenario(config, Clips(tokens), config.plan.gpus)
     assert scenario.parameters == pytest.approx(parameters, rel=0.01)

@@ -10,8 +10,10 @@ from torch import Tensor
 from dsv_train.errors import UserError
 from dsv_train.models.wan.model import Wan
 from dsv_train.parallel.fsdp import fill, whole
+from dsv_train.training.checkpoint.exported import Export
 from dsv_train.training.checkpoint.snapshot import live_tensors
 from dsv_train.training.checkpoint.stored import Checkpoint, open_checkpoint
+from dsv_train.training.model import Model
 from dsv_train.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ def load_checkpoint(trainer: Trainer, path: Path) -> None:
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Go on from the checkpoint's step."""
-    _check_base(trainer, checkpoint)
+    check_base(trainer.model, checkpoint)
     live, state = live_tensors(trainer), checkpoint.state
     _load(checkpoint, "model", live["model"])
     _load(checkpoint, "optimizer", live["optimizer"])
@@ -48,7 +50,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 def take_weights(trainer: Trainer, checkpoint: Checkpoint, part: str) -> None:
     """Stay at step 0, but with the checkpoint's predictors and its `model` or `ema` weights."""
-    _check_base(trainer, checkpoint)
+    check_base(trainer.model, checkpoint)
     live = live_tensors(trainer)
     for own in ("model", "ema"):
         if own in live:
@@ -59,11 +61,11 @@ def take_weights(trainer: Trainer, checkpoint: Checkpoint, part: str) -> None:
     _load_predictors(trainer, checkpoint)
 
 
-def _check_base(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    model, saved = trainer.model, checkpoint.state.get("pretrained", {})
+def check_base(model: Model, source: Checkpoint | Export) -> None:
+    saved = source.state.get("pretrained", {})
     if isinstance(model, Wan) and model.config.lora_rank and model.pretrained.id != saved.get("id"):
         raise UserError(
-            f"{checkpoint.path} holds a LoRA of other weights than those now in model.pretrained="
+            f"{source.path} holds a LoRA of other weights than those now in model.pretrained="
             f"{model.pretrained.name}. Set it to the model that the LoRA was trained on."
         )
 

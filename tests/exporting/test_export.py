@@ -1,0 +1,132 @@
+"""`dsv export` of our own DiT, and the care of the folder that it writes."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from dsv_train import DiT, UserError
+from dsv_train.data import LatentCache
+from dsv_train.models.layout import token_layout
+from dsv_train.parallel.mesh import Mesh
+from dsv_train.training.checkpoint import load_checkpoint, open_checkpoint
+from dsv_train.training.trainer import build_trainer
+from tests.evaluation.test_sample_command import _on_the_cpu, one  # noqa: F401
+from tests.exporting.exports import export
+from tests.runs.jobs import finish_job
+from tests.runs.results import SMALL_RUN, files_of
+
+VERSION_1 = Path(__file__).with_name("export_v1")
+CPU = torch.device("cpu")
+LOAD = """
+import sys
+from dsv_train import DiT
+from safetensors.torch import load_file, save_file
+
+folder = sys.argv[1]
+velocity = DiT.from_pretrained(f"{folder}/export").velocity(**load_file(f"{folder}/inputs"))
+save_file({"velocity": velocity}, f"{folder}/outputs")
+"""
+
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory):
+    """Of two ranks, so that every tensor is in shards."""
+    folder = tmp_path_factory.mktemp("run")
+    clips = "data.frames=3", "data.height=40", "data.width=40", "validation.every=0"
+    keys = "attention.mass=0.4", "trainer.recompute=all", "model.positions=learned"
+    finish_job([*SMALL_RUN, *clips, *keys, f"run.dir={folder}"], ranks=2)
+    return folder
+
+
+def test_a_fresh_process_gives_the_trainers_output(run_dir, tmp_path):
+    trainer = build_trainer(
+        open_checkpoint(run_dir).config, Mesh(CPU), LatentCache(run_dir / "cache")
+    )
+    load_checkpoint(trainer, run_dir)
+    latents, time, text = torch.randn(2, 12, 3, 5, 7), torch.rand(2), torch.randn(2, 3, 128)
+    layout = token_layout((3, 5, 7), CPU)
+    tokens = trainer.model(layout.to_tokens(latents), time, text, torch.ones(2, 3) > 0, layout)
+
+    export(run_dir, tmp_path / "export", "export.weights=model")
+    save_file({"latents": latents, "time": time, "text": text}, tmp_path / "inputs")
+    subprocess.run([sys.executable, "-c", LOAD, tmp_path], check=True)
+    velocity = load_file(tmp_path / "outputs")["velocity"]
+    torch.testing.assert_close(velocity, layout.to_latents(tokens, (1, 1, 1)))
+
+
+def test_by_default_the_average_goes_beside_the_run_and_saves_again(run_dir, tmp_path):
+    export(run_dir, "null")
+    DiT.from_pretrained(run_dir / "export").save_pretrained(tmp_path)
+    weights = dict(DiT.from_pretrained(tmp_path).state_dict())
+    torch.testing.assert_close(weights, open_checkpoint(run_dir).read("ema"), rtol=0, atol=0)
+    assert len({path.stat().st_mode for path in (run_dir / "export").iterdir()}) == 1
+
+
+def test_an_export_samples_as_its_run_does(run_dir, tmp_path):
+    source = f"sample.source={export(run_dir, tmp_path / 'export')}"
+    expected = one(run_dir, tmp_path / "of_run")
+    assert np.array_equal(one(tmp_path, tmp_path / "videos", source), expected)
+    assert not np.array_equal(
+        one(tmp_path, tmp_path / "videos", source, "attention=dense"), expected
+    )
+
+    shutil.copy(VERSION_1 / "dsv_predictors.safetensors", tmp_path / "export")
+    with pytest.raises(UserError, match="was made for another model"):
+        one(tmp_path, tmp_path / "videos", source, "sample.seed=1")
+
+
+def test_only_an_earlier_export_is_replaced(run_dir, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("dsv_train.models.weight_files.FILE_BYTES", 50_000)
+        export(run_dir, tmp_path)
+    assert len(list(tmp_path.glob("model-*"))) > 1
+    (tmp_path / "README.md").write_text("Mine.")
+    export(run_dir, tmp_path)
+    names = {"README.md", "config.json", "dsv.json", "dsv_predictors.safetensors"}
+    assert {path.name for path in tmp_path.iterdir()} == {*names, "model.safetensors"}
+    with pytest.raises(UserError, match="taken by files that are not an export"):
+        export(run_dir, run_dir)
+
+
+def test_a_full_disk_leaves_the_earlier_export_whole(run_dir, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    before = files_of(export(run_dir, tmp_path))
+    monkeypatch.setattr("dsv_train.library.predictor_file.save_file", full)
+    with pytest.raises(UserError, match="No space left"):
+        export(run_dir, tmp_path, "export.weights=model")
+    assert files_of(tmp_path) == before
+
+
+def test_mistakes_are_named(run_dir, tmp_path):
+    with pytest.raises(UserError, match="has no model to export"):
+        export(tmp_path / "nowhere", tmp_path)
+    with pytest.raises(UserError, match="cannot be written"):
+        export(run_dir, "/dev/null/export")
+    with pytest.raises(UserError, match=r"has no config\.json of a DiT"):
+        DiT.from_pretrained(run_dir)
+    folder = shutil.copytree(VERSION_1, tmp_path / "later")
+    for name in "config.json", "dsv.json":
+        saved = json.loads((folder / name).read_text())
+        (folder / name).write_text(json.dumps(saved | {"format_version": 2}))
+    with pytest.raises(UserError, match="Upgrade dsv-train"):
+        DiT.from_pretrained(folder)
+    with pytest.raises(UserError, match="Upgrade dsv-train"):
+        one(folder, tmp_path / "videos")
+
+
+def test_an_export_of_version_1_still_loads_and_samples(tmp_path):
+    inputs = load_file(VERSION_1.with_suffix(".safetensors"))
+    expected = inputs.pop("velocity")
+    torch.testing.assert_close(DiT.from_pretrained(VERSION_1).velocity(**inputs), expected)
+    sparse, dense = (one(VERSION_1, tmp_path, f"attention={kind}") for kind in ("dsv", "dense"))
+    assert sparse.shape == (3, 40, 40, 3)
+    assert not np.array_equal(sparse, dense)
