@@ -141,7 +141,7 @@ def each_of(cases):
 def test_they_are_under_context_parallelism_and_fsdp_too(ranks, t2v, i2v):
     by_head, by_sequence = (("parallel.context=2", f"parallel.head_ranks={n}") for n in (2, 1))
     cases = [(t2v, *by_head), (t2v, *by_sequence), (i2v, *by_sequence, *LORA)]
-    cases += [(t2v, *LORA, "trainer.precision=bf16")]
+    cases += [(t2v, *by_head, *LORA, "trainer.precision=bf16")]
     for *exact, (_, rounded) in run_on_ranks(ranks, each_of, cases):
         assert_same(exact, [theirs(t2v), theirs(t2v), theirs(i2v, lora=True)])
         assert relative_error(rounded, theirs(t2v, lora=True)[1]) < 0.05

@@ -70,6 +70,9 @@ class Wan(nn.Module):
             tokens = torch.cat([tokens, layout.to_tokens(self._with_mask(first_frame))], dim=2)
         patch = self.config.patch
         row = tokens.unflatten(2, (-1, *patch)).permute(0, 2, 3, 4, 1, 5).flatten(4)
+        if self.config.lora_rank and torch.is_grad_enabled():
+            # Or the first block, alone in passing no gradient back, would be compiled apart.
+            row.requires_grad_()
         self.transformer.rope.table = wan_rope(layout, self.config.head_size)
         (velocity,) = self.transformer(
             row, _TIMESTEPS * time, self._padded(text, text_mask), image_tokens, return_dict=False
