@@ -188,7 +188,7 @@ def _describe(trainer: Trainer, cache: LatentCache) -> None:
     logger.info(
         "Training %.1fM parameters on clips of %s tokens, with %s attention, in %s on %s "
         "(%d data x %d context ranks).",
-        sum(p.numel() for p in trainer.model.parameters()) / 1e6,
+        sum(p.numel() for p in trainer.model.parameters() if p.requires_grad) / 1e6,
         " or ".join(f"{tokens:,}" for tokens in lengths),
         config.attention.kind,
         str(trainer.dtype).removeprefix("torch."),
