@@ -10,10 +10,13 @@ import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from dsv_train import DSVAttention, UserError, update_predictors
 from dsv_train.library import module
+from tests.ranks import run_on_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GRID, TOKENS = (3, 11, 14), 462
@@ -113,6 +116,34 @@ def test_the_state_dict_resumes_it_exactly(stop):
     resumed.to_empty(device="cpu").load_state_dict(load(save(first.state_dict())))
     assert train(resumed, range(stop, 17)) == train(unbroken, range(17))[stop:]
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+def test_reset_parameters_fills_a_module_built_on_the_meta_device():
+    with torch.device("meta"):
+        attention = DSVAttention(2, 32)
+    attention.to_empty(device="cpu").reset_parameters()
+    torch.testing.assert_close(attention.state_dict(), DSVAttention(2, 32).state_dict())
+
+
+def train_wrapped():
+    results = []
+    for wrap in DistributedDataParallel, fully_shard:
+        layer = wrap(Layer())
+        for step in range(3):
+            out = layer(clip(step))
+            out.square().mean().backward()
+            update_predictors(layer)
+        results.append(out.detach())
+    return results
+
+
+@pytest.mark.slow
+def test_ddp_and_fsdp_change_nothing():
+    layer = Layer()
+    for step in range(3):
+        expected = layer(clip(step))
+        update_predictors(layer)
+    torch.testing.assert_close(run_on_ranks(2, train_wrapped), [[expected] * 2] * 2)
 
 
 def test_a_copy_is_on_its_own():

@@ -177,7 +177,8 @@ def test_the_block_compiles_whole_once_for_each_stage(backend, overrides, t2v, m
 
 def test_a_frozen_warm_up_trains_only_the_predictors(t2v):
     keys = "attention.warmup_steps=8", "trainer.frozen_warmup=true", "optimizer.warmup_steps=4"
-    trainer, data = wan_trainer(t2v, *ALL_KEYS, *keys)
+    # A factorised start is fitted to the first clip, whose loss is then the lowest of all.
+    trainer, data = wan_trainer(t2v, *ALL_KEYS, *keys, "attention.predictor_start=random")
     first = weights_of(trainer)
     rows = take_steps(trainer, 8, data)
     torch.testing.assert_close(weights_of(trainer), first, rtol=0, atol=0)
