@@ -59,7 +59,7 @@ class DSVAttention(nn.Module):
         *,
         density: float | None = None,
         warmup_steps: int = 30,
-        threshold: float = 0.2,
+        threshold: float = 0.3,
     ) -> None:
         super().__init__()
         check_range("heads", heads, least=1)
