@@ -57,10 +57,9 @@ class AttentionController:
     def begin_step(self, step: int) -> None:
         self._step, self._lengths = step, []
         self.stages.advance(step)
-        wanted = not self.stages.futile or step <= max(1, self.config.warmup_steps)
-        self._observing = wanted and is_observed(self.config, step)
-        if not wanted:
-            # So that such a run costs no more than attention=dense.
+        resting = self.stages.is_resting(step)
+        self._observing = not resting and is_observed(self.config, step)
+        if resting:
             for module in self.modules:
                 module.tap = None
         if self.planning is not None:

@@ -47,10 +47,18 @@ class Stages:
         seen = zip(self.states, losses, profiles, strict=True)
         self._set_states([absorb(*block, weight) for block in seen])
 
+    def is_resting(self, step: int) -> bool:
+        """Whether the predictors have stopped, so that the run costs no more than a dense one."""
+        return self.futile and step > max(1, self.config.warmup_steps)
+
     def advance(self, step: int) -> None:
         """Settle every block's stage for this step."""
         if self.config.kind == "dense":
             return
+        if self.is_resting(step) and self.states[0].predictor_loss is not None:
+            # The model moves on, and whoever loads it must not trust what was measured.
+            unobserved = BlockState.unobserved(len(self.states[0].profiles))
+            self._set_states([replace(unobserved, sparse=state.sparse) for state in self.states])
         news: dict[str, list[int]] = {}
         for block, state in enumerate(self.states):
             why = self._hindrance(step, block)
@@ -63,6 +71,16 @@ class Stages:
                 news.setdefault(f"{change}: {why.text}", []).append(block)
         for text, blocks in news.items():
             logger.info("Step %d, %s: %s.", step, _name_blocks(blocks), text)
+
+    def restore(self, step: int, saved: list[dict[str, Any]]) -> None:
+        """Settle the stages for sampling after this step: what trained dense stays dense."""
+        if self.config.kind == "dense":
+            return
+        # A run that ended with its warm-up has given no block its chance.
+        untried = step <= max(1, self.config.warmup_steps)
+        for block, state in enumerate(self.states):
+            may = untried or saved[block]["sparse"]
+            self.states[block] = replace(state, sparse=may and not self._hindrance(step + 1, block))
 
     def set_guard(self, guard: GuardState) -> None:
         self.guard = guard
@@ -160,6 +178,8 @@ class Stages:
 
     def _hindrance(self, step: int, block: int) -> Hindrance | None:
         limit, state = self.limits[self.longest], self.states[block]
+        if self.futile:
+            state = replace(state, predictor_loss=0.0)  # It is not the predictor that hinders.
         if not self._asked.is_steered or self.guard.density not in (None, DENSE):
             density = self._budget(block, self.longest).density
             return hindrance(self.config, step, state, density, limit)

@@ -86,7 +86,11 @@ def load_trained(config: Config, source: Source, shape: SampledShape, mesh: Mesh
     if observer is not None:
         observer.projections = [x.to(mesh.device, copy=True) for x in source.projections()]
         stages.load_json(source.state["blocks"], source.state.get("guard"))
-    stages.advance(source.step + 1)
+    asked = config.attention
+    if asked.kind == "dsv" and asked.density is None and asked.dispatch == "auto":
+        stages.restore(source.step, source.state["blocks"])
+    else:
+        stages.advance(source.step + 1)
     return runner
 
 

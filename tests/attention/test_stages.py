@@ -30,6 +30,14 @@ def settle(stages, loss, need):
     return stages.states[0].sparse
 
 
+@pytest.mark.parametrize("step, expected", [(3, [True, True, False]), (9, [True, False, False])])
+def test_sampling_is_sparse_where_training_was_or_had_no_chance(step, expected):
+    stages = stages_of(blocks=3, warmup_steps=3)
+    stages.absorb([0.1] * 3, profiles(0.2, 0.2, 0.9), TOKENS)
+    stages.restore(step, [{"sparse": sparse} for sparse in (True, False, True)])
+    assert [state.sparse for state in stages.states] == expected
+
+
 def test_a_block_turns_sparse_right_after_the_warm_up_and_not_unobserved():
     stages = stages_of(warmup_steps=3)
     stages.advance(4)
@@ -70,7 +78,7 @@ def test_the_log_says_which_block_turns_sparse_and_why_the_others_do_not(caplog)
     assert "Step 1, blocks 0-2" in warm_up
     assert "attention.warmup_steps=1" in warm_up
     assert "Step 2, block 0: turns sparse, keeping 20% of the keys and 90% of the mass" in sparse
-    assert "block 1: dense: its predictor loss is 0.5, not under 0.2" in loss
+    assert "block 1: dense: its predictor loss is 0.5, not under 0.3" in loss
     assert "block 2: dense: it needs 80% of the keys" in density
     assert "the cause" in density
 

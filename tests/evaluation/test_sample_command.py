@@ -83,6 +83,16 @@ def test_each_setting_gives_another_video_in_another_file(run_dir, tmp_path):
     assert len(videos) == len(read_dataset(tmp_path)) == len(settings)
 
 
+def test_what_trained_dense_samples_dense(run_dir, tmp_path):
+    # Too many keys to pay on 300 tokens, which are 5 tiles, but not on more.
+    settings = [f"run.dir={tmp_path}", f"data.cache={run_dir / 'cache'}", "validation.every=0"]
+    settings += ["attention.dispatch=auto", "attention.density=0.65"]
+    train(load_config([*RUN, *settings]), torch.device("cpu"))
+    assert rows_of(tmp_path)[-1]["sparse_blocks"] == 0
+    longer = tmp_path, tmp_path / "out", "sample.frames=9"
+    assert np.array_equal(one(*longer), one(*longer, "attention=dense"))
+
+
 def test_any_prompt_comes_back_as_its_videos_caption(run_dir, tmp_path):
     (tmp_path / "prompts.txt").write_text("é first\r\n\r\n!!!\r\n", encoding="utf-16")
     given = (f"sample.prompt={AWKWARD}", f"sample.prompts={tmp_path / 'prompts.txt'}")

@@ -98,3 +98,5 @@ def test_predictors_rest_after_the_warm_up_where_sparsity_cannot_pay():
     before = predictor_weights(trainer)
     assert take_steps(trainer, 1)[0]["sparse_blocks"] == 0
     assert torch.equal(predictor_weights(trainer), before)
+    # Or a faster machine would turn sparse at once, with predictors that are long out of date.
+    assert [block["predictor_loss"] for block in trainer.attention.stages.to_json()] == [None] * 2
