@@ -11,8 +11,10 @@ import json
 import sys
 import time
 import traceback
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +24,14 @@ from dsv_train.benchmark.kernels import time_call
 from dsv_train.parallel.cost import Demand, Job, Passes, rank_work
 from dsv_train.parallel.network import Network
 from dsv_train.parallel.plan import Plan
-from dsv_train.parallel.rates import load_rates
+from dsv_train.parallel.rates import Work, load_rates
 from dsv_train.parallel.solver import solve
 from dsv_train.simulation.fitting import fit_costs
 from dsv_train.simulation.replay import random_selector, replay
 from dsv_train.sparsity.config import AttentionConfig
+
+Counts = tuple[int, ...] | None
+Json = dict[str, Any]
 
 K = 1024
 # Tokens, ranks, head ranks, heads, and the density of every head; None is dense.
@@ -59,19 +64,19 @@ TARGET = 0.10
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def make_job(tokens, ranks, heads, head_size, kind):
+def make_job(tokens: int, ranks: int, heads: int, head_size: int, kind: str) -> Job:
     job = Job(tokens, ranks, heads, head_size, Network(8, 300, 20), load_rates(None, head_size))
     job = replace(job, passes=Passes(itemsize=2 if DEVICE.type == "cuda" else 4))
     return replace(job, probes=0, predictor_rank=0) if kind == "window" else job
 
 
-def list_cases(head_size):
+def list_cases(head_size: int) -> Iterator[tuple[str, str, Job, Counts, Plan, int]]:
     """(role, selection, job, counts, plan, rank) for each measurement."""
 
-    def shrunk(tokens, ranks):
+    def shrunk(tokens: int, ranks: int) -> int:
         return tokens if DEVICE.type == "cuda" else max(tokens // 256, 128 * ranks)
 
-    def tiles(densities, tokens):
+    def tiles(densities: Iterable[float], tokens: int) -> Counts:
         return tuple(max(2, round(density * tokens / 64)) for density in densities)
 
     for tokens, ranks, head_ranks, heads, density in FITTED:
@@ -94,7 +99,7 @@ def list_cases(head_size):
             yield "check", kind, job, counts, plan, plan.rank_at(owner, plan.sequence_ranks // 2)
 
 
-def measure(role, kind, job, counts, plan, rank):
+def measure(role: str, kind: str, job: Job, counts: Counts, plan: Plan, rank: int) -> Json:
     selector = None
     if kind == "predicted":
         selector = random_selector(job, counts, DEVICE)
@@ -109,7 +114,7 @@ def measure(role, kind, job, counts, plan, rank):
     return described | asdict(replay(job, plan, rank, selector, DEVICE))
 
 
-def measure_ceilings():
+def measure_ceilings() -> dict[str, float]:
     """Seconds for a flop of a block's widest product, and for a byte read or written."""
     rows, dtype = (32 * K, torch.bfloat16) if DEVICE.type == "cuda" else (16, torch.float32)
     x = torch.randn(rows, 2048, dtype=dtype, device=DEVICE)
@@ -121,7 +126,7 @@ def measure_ceilings():
     }
 
 
-def work_of(case):
+def work_of(case: Json) -> Work:
     job = make_job(**case["shape"], kind=case["kind"])
     job = replace(job, passes=Passes(itemsize=case["itemsize"]))
     plan = Plan(**case["plan"] | {"owners": tuple(case["plan"]["owners"])})
@@ -129,7 +134,7 @@ def work_of(case):
     return rank_work(job, demand, plan, case["rank"])
 
 
-def fit(measured):
+def fit(measured: Json) -> Json:
     """A head size is left out unless nearly all of its cases ran, a dense one among them."""
     sizes = {}
     for size in dict.fromkeys(case["shape"]["head_size"] for case in measured["cases"]):
@@ -144,7 +149,7 @@ def fit(measured):
     return {"source": measured["source"], **measured["ceilings"], "head_sizes": sizes}
 
 
-def report(measured, rates):
+def report(measured: Json, rates: Json) -> list[float]:
     """Print each case, and return the errors of those that the fit has not seen."""
     print("role  selection size  tokens  split rank  measured  predicted   error")
     errors = []
@@ -162,7 +167,7 @@ def report(measured, rates):
     return errors
 
 
-def measure_all(path, head_sizes, deadline):
+def measure_all(path: Path, head_sizes: list[int], deadline: float) -> None:
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
     source = f"calibrated on one {name} with torch {torch.__version__}"
     measured = {"source": source, "ceilings": measure_ceilings(), "cases": [], "failures": []}
@@ -178,7 +183,7 @@ def measure_all(path, head_sizes, deadline):
             path.write_text(json.dumps(measured))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -9,14 +9,16 @@ trains a small model on all ranks and on one. It exits with 1 if a result is wro
 import argparse
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from dsv_train.attention.context import ContextAttention
-from dsv_train.attention.selectors import Share
+from dsv_train.attention.selectors import Selector, Share
 from dsv_train.configs.load import load_config
 from dsv_train.data import Batch
 from dsv_train.kernels.attention import sparse_attention
@@ -34,6 +36,9 @@ from dsv_train.simulation.replay import random_selector
 from dsv_train.training.step import train_step
 from dsv_train.training.trainer import build_trainer
 
+Say = Callable[[str], None]
+Tensors = tuple[Tensor, ...]
+
 HEADS = 16
 SMALL_RUN = """
 model.blocks=2 model.heads=6 model.patch=[1,1,1] trainer.precision=fp32 trainer.global_batch=1
@@ -43,7 +48,7 @@ attention.density=0.4 attention.dispatch=always
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 
 
-def passes_of(attend, tensors):
+def passes_of(attend: Callable[..., Tensor], tensors: Tensor) -> Tensors:
     """The output, and the gradients of q, k and v."""
     *inputs, grad = tensors
     inputs = [x.detach().requires_grad_() for x in inputs]
@@ -51,7 +56,7 @@ def passes_of(attend, tensors):
     return out.detach(), *torch.autograd.grad(out, inputs, grad)
 
 
-def slowest_seconds(run, mesh):
+def slowest_seconds(run: Callable[[], Tensors], mesh: Mesh) -> float:
     times = []
     for _ in range(3):
         mesh.world.sum(torch.zeros(1, device=mesh.device)).item()
@@ -61,14 +66,16 @@ def slowest_seconds(run, mesh):
     return mesh.world.stack(torch.tensor(np.median(times), device=mesh.device)).max().item()
 
 
-def survey_shares(mesh, tokens, selector, q, k):
+def survey_shares(
+    mesh: Mesh, tokens: int, selector: Selector, q: Tensor, k: Tensor
+) -> dict[int, tuple[float, ...]]:
     survey = Survey(mesh, 1, HEADS)
     exchange = survey.exchange(tokens)
     survey.record(0, exchange, selector(q, k, Share(None, exchange.first_token, exchange.gather)))
     return {cells: tuple(shares[0]) for cells, shares in survey.collect()[1].items()}
 
 
-def check_attention(mesh, job, counts, say):
+def check_attention(mesh: Mesh, job: Job, counts: tuple[int, ...] | None, say: Say) -> bool:
     device, ranks = mesh.device, mesh.context
     dtype = torch.bfloat16 if job.passes.itemsize == 2 else torch.float32
     generator = torch.Generator(device).manual_seed(0)
@@ -84,7 +91,7 @@ def check_attention(mesh, job, counts, say):
         selector.projection = channels.expand(2, HEADS, -1, -1)
         demand = Demand(counts, survey_shares(mesh, job.tokens, selector, *part[:2]))
 
-    def alone(q, k, v):
+    def alone(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if selector is None:
             return F.scaled_dot_product_attention(q, k, v)
         return sparse_attention(q, k, v, selector(q, k, Share()))
@@ -96,7 +103,7 @@ def check_attention(mesh, job, counts, say):
         plan, link = solve(job, demand, head_ranks=head_ranks), Link(ranks)
         attend = ContextAttention(link, plan, job.tokens, device)
 
-        def run(attend=attend):
+        def run(attend: ContextAttention = attend) -> Tensors:
             return passes_of(lambda q, k, v: attend(q, k, v, selector), part)
 
         errors = (torch.stack(run()) - expected).norm(dim=(3, 4)) / expected.norm(dim=(3, 4))
@@ -116,17 +123,17 @@ def check_attention(mesh, job, counts, say):
 class RandomClips:
     latent_channels, text_dim = 4, 8
 
-    def __init__(self, ranks):
+    def __init__(self, ranks: int) -> None:
         self.shapes = [(ranks + 1, 11, 13)]
 
-    def batches(self, place):
+    def batches(self, place: int) -> list[Batch]:
         generator = torch.Generator().manual_seed(place)
         latents = torch.randn(1, self.latent_channels, *self.shapes[0], generator=generator)
         text = torch.randn(1, 4, self.text_dim, generator=generator)
         return [Batch(latents, text, torch.ones(1, 4, dtype=torch.bool), [place], ["noise"])]
 
 
-def check_training(mesh, say):
+def check_training(mesh: Mesh, say: Say) -> bool:
     """Two dense steps and three sparse ones in fp32, with FSDP and checkpointing."""
     config = load_config(SMALL_RUN.split())
     data, curves = RandomClips(mesh.world.size), []
@@ -140,7 +147,7 @@ def check_training(mesh, say):
     return error < 1e-3
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -16,13 +16,13 @@ from dsv_train.parallel.solver import solve
 BLOCKS, HEADS, HEAD_SIZE, RANKS = 42, 24, 256, 128
 
 
-def random_demand(tokens, random):
+def random_demand(tokens: int, random: np.random.Generator) -> Demand:
     densities = np.exp(random.uniform(np.log(0.02), np.log(0.5), HEADS))
     remote = {cells: tuple(random.uniform(densities, 1)) for cells in divisors(RANKS)[1:]}
     return Demand(tuple(np.ceil(densities * tokens / 64).astype(int).tolist()), remote)
 
 
-def main():
+def main() -> None:
     random = np.random.default_rng(0)
     for tokens in (2**17, 2**18, 2**19):
         job = Job(tokens, RANKS, HEADS, HEAD_SIZE, Network(8, 300, 20), load_rates(None, HEAD_SIZE))

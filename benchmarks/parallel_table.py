@@ -10,18 +10,19 @@ import sys
 from pathlib import Path
 
 from dsv_train.configs.load import load_config
+from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
 from dsv_train.parallel.cost import Demand
 from dsv_train.parallel.plan import Plan
 from dsv_train.simulation.layouts import forecast, with_layout
-from dsv_train.simulation.profile import read_profile
+from dsv_train.simulation.profile import Profile, read_profile
 from dsv_train.simulation.scenario import Clips, Scenario
 from dsv_train.simulation.timing import step_time
 
 MODELS = {"2.7B": "moviegen_2_7b", "30B": "moviegen_30b"}
 
 
-def compare(config, tokens, gpus, profile):
+def compare(config: Config, tokens: int, gpus: int, profile: Profile) -> list[str]:
     """The table's cells, for one clip on all the GPUs."""
     for recompute in ("keep_attention", "all"):
         scenario = Scenario(with_layout(config, gpus, 1, recompute), Clips(tokens), gpus)
@@ -46,7 +47,7 @@ def compare(config, tokens, gpus, profile):
     return [*cells, f"{times[0] / times[-1]:.2f}"]
 
 
-def main(run_dir, *overrides):
+def main(run_dir: str, *overrides: str) -> None:
     profile = read_profile(Path(run_dir))
     rows, notes = [], []
     for name, model in MODELS.items():
