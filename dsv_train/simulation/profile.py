@@ -13,6 +13,7 @@ from dsv_train.parallel.config import divisors
 from dsv_train.parallel.cost import Demand
 from dsv_train.parallel.planner import read_remote_shares
 from dsv_train.sparsity.budgets import budget
+from dsv_train.sparsity.guard import steered
 from dsv_train.sparsity.schedule import BlockState, DensityLimit
 from dsv_train.training.checkpoint import open_checkpoint
 
@@ -22,6 +23,7 @@ class Profile:
     masses: np.ndarray  # [L, H, knots]: each head's profile.
     ready: np.ndarray  # Bool [L]: the blocks whose predictors are good enough.
     remote: dict[int, np.ndarray] = field(default_factory=dict)  # [L, H], by sequence ranks.
+    density: float | None = None  # That the loss guard chose.
 
     @staticmethod
     def unobserved() -> "Profile":
@@ -33,13 +35,15 @@ class Profile:
         if config.attention.kind == "dense":
             return [Demand()] * config.model.blocks
         blocks, heads = self.masses.shape[:2]
-        demands = []
+        attention, demands = config.attention, []
+        if attention.is_steered and self.density is not None:
+            attention = steered(attention, self.density, np.concatenate(self.masses))
         for block in range(config.model.blocks):
             alike = block * blocks // config.model.blocks
             taken = divmod(
                 (alike * heads + np.arange(config.model.heads)) % (blocks * heads), heads
             )
-            counts = budget(config.attention, self.masses[taken], tokens).counts
+            counts = budget(attention, self.masses[taken], tokens).counts
             remote = {
                 cells: tuple(shares[taken].tolist())
                 for cells in divisors(config.parallel.context)
@@ -78,4 +82,5 @@ def read_profile(path: Path) -> Profile:
     ]
     remote = read_remote_shares(checkpoint.state["plan"]) if checkpoint.state["plan"] else {}
     masses = np.stack([state.profiles for state in stages.states])
-    return Profile(masses, np.array(ready), remote[max(remote)] if remote else {})
+    density = checkpoint.state.get("guard", {}).get("density")
+    return Profile(masses, np.array(ready), remote[max(remote)] if remote else {}, density)

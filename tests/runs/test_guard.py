@@ -8,6 +8,7 @@ from dsv_train.configs.load import load_config
 from dsv_train.data import LatentCache, Loader
 from dsv_train.data.loader import probe_batches
 from dsv_train.parallel.mesh import Mesh
+from dsv_train.simulation.profile import read_profile
 from dsv_train.training import guard
 from dsv_train.training.checkpoint import load_checkpoint
 from dsv_train.training.step import train_step
@@ -64,6 +65,8 @@ def test_it_keeps_the_keys_that_the_tolerance_needs(
     rows = rows_of(tmp_path)[FIRST_SPARSE_STEP - 1 :]
     assert [row["sparsity"] for row in rows] == pytest.approx([sparsity] * 4)
     assert rows[0]["loss_gap"] == pytest.approx(rise * sparsity)
+    planned = read_profile(tmp_path).demands(load_config(arguments(tmp_path, cache, *STEER)), 300)
+    assert planned[0].counts == (round(5 * (1 - sparsity)),) * 3
     assert ("no density that holds attention.tolerance=0.2" in log.text) == (sparsity == 0)
 
 
