@@ -26,6 +26,7 @@ from tqdm import tqdm
 
 from dsv_train.__main__ import main as dsv
 from dsv_train.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+from dsv_train.training.metrics import TIMINGS
 
 SETTINGS = [
     *("data.frames=3", "data.height=40", "data.width=40", "model.patch=[1,1,1]"),
@@ -36,7 +37,6 @@ SETTINGS = [
 MOMENTS = ("start", "step", "step", "save", "save")
 STEPS_PER_KILL = 4  # More than a launch gets done on average, so that the run outlasts the kills.
 PATIENCE_SECONDS = 600
-TIMINGS = ("tokens_per_second", "step_seconds", "data_seconds", "memory_gb")
 FORKS = multiprocessing.get_context("forkserver")
 
 

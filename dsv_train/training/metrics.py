@@ -25,6 +25,8 @@ from dsv_train.training.wandb_log import wandb_log
 logger = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
+# The keys that differ between two runs that computed the same.
+TIMINGS = ("tokens_per_second", "step_seconds", "data_seconds", "guard_seconds", "memory_gb")
 Record = Callable[[dict[str, float]], None]
 _SECONDS_BETWEEN_LINES = 10
 _ROW = re.compile(rb'\{"step": (\d+),[^\0]*\}\n')

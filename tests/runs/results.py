@@ -8,6 +8,7 @@ import torch
 from dsv_train.configs.load import load_config
 from dsv_train.training.checkpoint import list_checkpoints, open_checkpoint
 from dsv_train.training.loop import train
+from dsv_train.training.metrics import TIMINGS
 
 STEPS, FIRST_SPARSE_STEP = 7, 4
 SMALL_RUN = [
@@ -20,7 +21,6 @@ SMALL_RUN = [
     *(f"trainer.steps={STEPS}", "checkpoint.every=0", "validation.every=3", "wandb.mode=disabled"),
     "validation.videos=0",
 ]
-_TIMINGS = ("tokens_per_second", "step_seconds", "data_seconds", "guard_seconds", "memory_gb")
 
 
 def arguments(run_dir, cache, *overrides):
@@ -34,7 +34,7 @@ def train_here(run_dir, cache, *overrides, device="cpu"):
 def rows_of(run_dir):
     """Without the timings, which no two runs share."""
     rows = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
-    return [{key: x for key, x in row.items() if key not in _TIMINGS} for row in rows]
+    return [{key: x for key, x in row.items() if key not in TIMINGS} for row in rows]
 
 
 def saved_steps(run_dir):
