@@ -11,7 +11,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dsv_train.configs.schema import Config
@@ -20,6 +20,7 @@ from dsv_train.errors import UserError, check_choice
 
 _FOLDER = Path(__file__).resolve().parent
 _TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
+_LIST_EXAMPLES = {"checkpoint.milestones": "1000,5000", "data.buckets": "17x256x448,17x448x256"}
 
 
 def load_config(overrides: Sequence[str] = ()) -> Config:
@@ -51,10 +52,13 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
         node = tree
         for section in sections:
             node = node[section]
+        if key == "run.dir" and value == "null":
+            raise UserError("run.dir cannot be null. Give it a value, as in run.dir=runs/first.")
         node[name] = None if value == "null" and hints[key] is not str else _unquote(value)
 
     tree["run"]["dir"] = _expand_home(tree["run"]["dir"])
-    tree["data"]["cache"] = tree["data"]["cache"] or str(Path(tree["run"]["dir"]) / "cache")
+    if tree["data"]["cache"] is None:
+        tree["data"]["cache"] = str(Path(tree["run"]["dir"]) / "cache")
     if tree["model"]["kind"] == "wan" and tree["model"]["pretrained"]:
         follow_pretrained(tree, [key for key, _ in pairs])
     return _build(Config, tree)
@@ -122,12 +126,15 @@ def _with_value(typed: Any, key: str, value: str, hint: Any) -> Any:
         override = OverridesParser.create().parse_override(f"{key}={value}")
         if override.is_sweep_override():
             raise HydraException("a list needs square brackets")
+        if override.value() == MISSING:
+            raise HydraException("a merge would pass over it")
         change = OmegaConf.create()
         OmegaConf.update(change, key, override.value())
         return OmegaConf.merge(typed, change)
     except (HydraException, OmegaConfBaseException, TypeError):
         if typing.get_origin(hint) in (list, tuple):
-            example = ",".join(map(str, OmegaConf.select(typed, key))) or "a,b"
+            present = ",".join(map(str, OmegaConf.select(typed, key)))
+            example = present or _LIST_EXAMPLES.get(key, "a,b")
             wanted = f"a list in square brackets, as in {key}=[{example}]"
         else:
             options = typing.get_args(hint) or (hint,)

@@ -97,6 +97,11 @@ def test_wandb_mode_follows_the_environment_unless_it_is_set(monkeypatch):
         ("model.head_size=100", "96, 128"),
         ("run.seed=-1", "at least 0"),
         ("run.dir=", "Name a folder"),
+        ("run.dir=null", "Give it a value"),
+        ("data.cache=", "Give it a value"),
+        ("trainer.steps=???", "a whole number"),
+        ("checkpoint.milestones=1000", "checkpoint.milestones=[1000,5000]"),
+        ("data.buckets=17x256x448", "data.buckets=[17x256x448,17x448x256]"),
         ("wandb.mode=on", "online, offline, disabled"),
     ],
 )
