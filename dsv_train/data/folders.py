@@ -7,6 +7,7 @@ from pathlib import Path
 from dsv_train.data.records import CACHE_MARKER
 
 _OUR_OUTPUT = {CACHE_MARKER, "metrics.jsonl"}  # A cache or a run may lie inside the dataset.
+_LOCK = ".lock"  # Of a run's folder, and of each folder of samples.
 
 
 def is_hidden(name: str) -> bool:
@@ -15,7 +16,7 @@ def is_hidden(name: str) -> bool:
 
 def walk(root: Path, depth: int | None = None) -> Iterator[tuple[str, list[str]]]:
     """Each folder, as a prefix such as `train/cats/`, with the names of its files, sorted."""
-    seen = set()
+    seen, in_run = set(), False
     for folder, folders, files in os.walk(root, followlinks=True):
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
         real = os.path.realpath(folder)
@@ -23,6 +24,12 @@ def walk(root: Path, depth: int | None = None) -> Iterator[tuple[str, list[str]]
             folders.clear()
             continue
         seen.add(real)
+        if _LOCK in files and "metrics.jsonl" in files:
+            # The dataset is itself a run's folder, whose sample videos are no clips.
+            folders[:] = (name for name in folders if name != "wandb")
+            in_run = True
+        elif in_run and _LOCK in files:
+            continue
         deeper = depth is None or prefix.count("/") < depth
         folders[:] = sorted(name for name in folders if deeper and not is_hidden(name))
         yield prefix, sorted(name for name in files if not is_hidden(name))

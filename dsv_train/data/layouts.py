@@ -12,13 +12,19 @@ from dsv_train.data.columns import HELD_OUT, NotAManifest, Overrides
 from dsv_train.data.folders import walk
 from dsv_train.data.line_lists import CAPTION_LISTS, MERGE_LIST, SPLIT_LIST, VIDEO_LISTS
 from dsv_train.data.locate import add_rows, bases_near
-from dsv_train.data.records import MEDIA_SUFFIXES, VIDEO_SUFFIXES, Record, Records
+from dsv_train.data.records import CACHE_MARKER, MEDIA_SUFFIXES, VIDEO_SUFFIXES, Record, Records
 from dsv_train.data.tables import TABLE_SUFFIXES, TableRow, read_table
 from dsv_train.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _METADATA = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
+# Spreadsheets and packed tables at the top, and text whose name or folder speaks of captions.
+_LIKE_CAPTIONS = re.compile(
+    r"[^/]*\.(xlsx?|ods|numbers|(csv|tsv|jsonl?)\.(gz|bz2|xz|zst|zip))|metadata[^/]*\.txt"
+    r"|(.*[^a-z])?(caption|prompt)s?([^a-z].*)?\.(txt|caption|csv|tsv|jsonl?|parquet)",
+    re.IGNORECASE,
+)
 
 
 class NoClips(UserError):
@@ -36,6 +42,8 @@ def read_dataset(
     path = _full(path)
     if not path.exists():
         raise NoClips(f"{path} does not exist. Name a folder of videos, or a manifest.")
+    if (path / CACHE_MARKER).exists():
+        raise NoClips(f"{path} is a latent cache, not a dataset. Give it as data.cache.")
     videos = None if video_dir is None else _full(video_dir)
     if videos and not videos.is_dir():
         raise NoClips(f"data.video_dir={video_dir} is not a folder. Name the one with the videos.")
@@ -112,13 +120,24 @@ class _Reader:
         top_tables = [name for name in tables if "/" not in name]
         if self._add_manifests(top_tables or _known_manifests(others) or tables):
             return
-        for name, error in refused.items():
-            # Going on would train without the captions that this file probably holds.
-            if "/" not in name and not name.lower().endswith(".json") and not captions:
-                raise UserError(f"{error} If it is no manifest, move it out of the folder.")
+        if not captions:
+            self._refuse_unread_captions(others, refused)
         if tars:
             logger.warning("%s has loose clips, so its tar files are left out.", self.folder)
         self._add_loose(names)
+
+    def _refuse_unread_captions(self, names: list[str], refused: dict[str, UserError]) -> None:
+        """Going on would train without the captions that such a file probably holds."""
+        for name, error in refused.items():
+            is_top_table = "/" not in name and not name.lower().endswith(".json")
+            if is_top_table or _LIKE_CAPTIONS.fullmatch(name):
+                raise UserError(f"{error} If it is no manifest, move it out of the folder.")
+        if unread := next(filter(_LIKE_CAPTIONS.fullmatch, names), None):
+            raise UserError(
+                f"{self.folder / unread} seems to hold the captions, but is no part of a known "
+                "layout. Save them as metadata.csv with the columns file_name and text, or each "
+                "as a.txt beside its a.mp4. If it holds none, move it out of the folder."
+            )
 
     def _sort_tables(
         self, names: list[str], has_sidecars: bool

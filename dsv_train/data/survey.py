@@ -3,7 +3,8 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ def list_clips(config: DataConfig, source: Path) -> Listed:
     if config.validation_path is None:
         return listed
     try:
-        extra = _read(config, Path(config.validation_path))
+        extra = _read_held_out(config, Path(config.validation_path))
     except NoClips as error:
         if not any_file_present(listed):
             raise
@@ -74,6 +75,21 @@ def survey(listed: Listed, recipe: Recipe) -> Survey:
         items.append(Item(record, held_out, stamp, fault))
         state.update(ascii((record.name, record.caption, held_out, stamp)).encode())
     return Survey(items, state.hexdigest())
+
+
+def _read_held_out(config: DataConfig, path: Path) -> Sequence[Record]:
+    """Its videos may be with the training ones in data.video_dir, or in its own folder."""
+
+    def are_inside(records: Sequence[Record]) -> bool:
+        return any(not r.name.startswith("/") and Path(r.file).exists() for r in records)
+
+    records = _read(config, path)
+    # A folder that holds its own videos wins, since they may be named like the training ones.
+    if config.video_dir is not None and (path.expanduser().is_dir() or not are_inside(records)):
+        with suppress(UserError):
+            if are_inside(own := _read(replace(config, video_dir=None), path)):
+                return own
+    return records
 
 
 def _read(config: DataConfig, path: Path) -> Sequence[Record]:

@@ -2,10 +2,11 @@
 
 import csv
 import logging
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,12 @@ from dsv_train.data.columns import (
     Overrides,
     as_text,
     find_columns,
+    has_caption_column,
     has_path_column,
     plain,
 )
 from dsv_train.data.json_rows import json_rows
+from dsv_train.data.records import MEDIA_SUFFIXES
 from dsv_train.data.text_files import check_size, open_text
 from dsv_train.errors import UserError
 
@@ -45,6 +48,7 @@ def _pick(path: Path, rows: Iterable[Sequence[str]], columns: Columns) -> Iterat
     at_path, at_caption, at_folder, at_split = vars(columns).values()
     pathless = []
     previous = ""
+    held_out_folders = _held_out_folders(path)
     for number, row in enumerate(rows, 1):
         if number > MAX_ROWS:
             raise _too_many_rows(path)
@@ -59,12 +63,22 @@ def _pick(path: Path, rows: Iterable[Sequence[str]], columns: Columns) -> Iterat
         previous = name
         if at_folder is not None and (folder := row[at_folder].strip()):
             name = f"{folder}/{name}"
-        yield name, caption, at_split is not None and row[at_split].strip().lower() in HELD_OUT
+        if at_split is not None:
+            yield name, caption, row[at_split].strip().lower() in HELD_OUT
+        else:
+            yield name, caption, bool(held_out_folders and held_out_folders.match(name))
     if pathless:
         logger.warning(
             f"{path}: left out {len(pathless):,} rows that name no file. "
             f"The first is row {pathless[0]:,} below the header."
         )
+
+
+def _held_out_folders(manifest: Path) -> re.Pattern[str] | None:
+    """A videofolder may keep one metadata file above the folders of its splits."""
+    if manifest.stem.lower() != "metadata" or not (manifest.parent / "train").is_dir():
+        return None
+    return re.compile(rf"(\.[/\\])?({'|'.join(HELD_OUT)})[/\\]", re.IGNORECASE)
 
 
 def _too_many_rows(path: Path) -> UserError:
@@ -100,11 +114,20 @@ def _find_header(
             header = next(csv.reader([line[: csv.field_size_limit()]], **dialect), [])
             found.append((number, dialect, header))
 
-    def merit(candidate: tuple[int, dict[str, Any], list[str]]) -> tuple[bool, bool, int, int]:
+    filled = [number for number, line in enumerate(lines) if line.strip(_SEPARATORS + ' "\n')]
+    following = dict(pairwise(filled))
+    complete = {
+        number
+        for number, _, header in found
+        if has_path_column(header, overrides) and has_caption_column(header, overrides)
+    }
+
+    def merit(candidate: tuple[int, dict[str, Any], list[str]]) -> tuple[int, ...]:
         number, _, header = candidate
         named = sum(bool(cell.strip()) for cell in header)
-        # A title such as "Video" alone on its line yields to a real header below it.
-        return has_path_column(header, overrides), named > 1, -number, named
+        # A title such as "Video" or "Video, captions" yields to a real header below it.
+        heads_rows = number in complete and following.get(number) not in complete
+        return has_path_column(header, overrides), heads_rows, named > 1, -number, named
 
     if not any(line.strip() for line in lines):
         raise NotAManifest(f"{path} is empty. Give it a header and one row for each clip.")
@@ -126,7 +149,14 @@ def _checked(path: Path, reader: Any, header: list[str], offset: int) -> Iterato
                         "double quotes."
                     )
                 row += [""] * (width - len(row))
-            end = reader.line_num
+            last = reader.line_num
+            if last > end + 1 and _swallows_rows(row, reader.dialect.delimiter):
+                raise UserError(
+                    f"{path}, line {offset + end + 1}: a quote opens a cell that takes in the "
+                    f"rows down to line {offset + last}. Close each quoted cell, and "
+                    'write a quote inside one as "".'
+                )
+            end = last
             # Files that were joined repeat their header, each with its byte-order mark.
             if row[0].lstrip("\ufeff") != first or row[1:width] != header[1:width]:
                 yield row
@@ -135,6 +165,13 @@ def _checked(path: Path, reader: Any, header: list[str], offset: int) -> Iterato
             f"{path}, line {offset + end + 1}: broken quoting or an oversized cell ({error}). "
             'Close each quoted cell, and write a quote inside one as "".'
         ) from error
+
+
+def _swallows_rows(row: list[str], separator: str) -> bool:
+    """Whether a cell of several lines holds a file name between separators, as a row does."""
+    cells = (cell for cell in row if "\n" in cell and separator in cell)
+    parts = (part for cell in cells for part in re.split(f"[\n{separator}]", cell))
+    return any(" " not in part and part.lower().endswith(MEDIA_SUFFIXES) for part in parts)
 
 
 def _json(path: Path, overrides: Overrides) -> Iterator[TableRow]:

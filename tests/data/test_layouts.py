@@ -61,6 +61,14 @@ LAYOUTS = {
         },
         {"train/a.mp4": "cat", "test/a.mp4": "dog*"},
     ),
+    "videofolder splits under one manifest": (
+        {"metadata.csv": "file_name,text\ntrain/a.mp4,cat\n.\\Test\\x\\a.mp4,dog\n"},
+        {"train/a.mp4": "cat", "Test/x/a.mp4": "dog*"},
+    ),
+    "a split column against the folders": (
+        {"metadata.csv": "file_name,text,split\ntrain/a.mp4,cat,val\ntest/a.mp4,dog,train\n"},
+        {"train/a.mp4": "cat*", "test/a.mp4": "dog"},
+    ),
     "videofolder labels": ({}, {"train/cat/a.mp4": "cat", "validation/dog/b.MP4": "dog*"}),
     "split column": (
         {"clips.csv": "path,text,split\na.mp4,cat,train\nb.mp4,dog,Val\n"},
@@ -144,6 +152,15 @@ LAYOUTS = {
         {"c/dsv_cache.json": "", "c/sheet.png": "", "run/metrics.jsonl": "", "run/s.mp4": ""},
         {"a.mp4": ""},
     ),
+    "a dataset that is also the run's folder": (
+        {
+            "a.txt": "cat",
+            **dict.fromkeys([".lock", "metrics.jsonl", "wandb/run/sample.mp4"], ""),
+            **dict.fromkeys(["validation/step_1/.lock", "validation/step_1/0.mp4"], ""),
+            "validation/step_1/metadata.csv": "file_name,text\n0.mp4,sample\n",
+        },
+        {"a.mp4": "cat"},
+    ),
 }
 
 
@@ -226,6 +243,13 @@ ROW = "file_name,text\na.mp4,cat\n"
         ({"videos.txt": "a.mp4"}, r"needs exactly one of prompts\.txt"),
         ({"labels.csv": "id,words\na.mp4,cat", "a.mp4": ""}, r"data\.path_column"),
         ({"metadata.csv": ROW, "x/a.mp4": "", "y/a.mp4": ""}, r"in both .*data\.video_dir"),
+        ({"Clips.xlsx": "PK", "a.mp4": ""}, r"Clips\.xlsx seems to hold the captions"),
+        ({"list.jsonl.gz": "", "a.mp4": ""}, r"list\.jsonl\.gz seems to hold the captions"),
+        ({"metadata.csv.txt": ROW, "a.mp4": ""}, r"csv\.txt seems to hold the captions"),
+        ({"prompts.txt": "cat", "x/a.mp4": ""}, r"prompts\.txt seems to hold the captions"),
+        ({"captions/a.txt": "cat", "x/a.mp4": ""}, r"a\.txt seems to hold the captions"),
+        ({"captions.json": '{"a": "cat"}', "a.mp4": ""}, r"captions\.json has no column"),
+        ({"dsv_cache.json": ""}, r"is a latent cache.*data\.cache"),
         ({"merge.txt": "videos,gone.json"}, "video_dir,json_path"),
         ({"metadata.parquet": "<html>"}, "not readable Parquet"),
         ({"d.parquet": parquet(video=[{"bytes": b"1"}], text=["c"])}, "Store the videos as files"),

@@ -18,6 +18,7 @@ from dsv_train.commands import prepare as command
 from dsv_train.configs.load import load_config
 from dsv_train.data import DataConfig, LatentCache, Loader, builtin, encoding, read_dataset, shards
 from dsv_train.data.selection import split
+from dsv_train.data.survey import list_clips
 from dsv_train.errors import UserError
 from tests.data.conftest import run_prepare
 from tests.data.media import counter, numbers, write_dataset, write_manifest, write_video
@@ -201,6 +202,18 @@ def test_a_given_split_is_kept(clips, cache, tmp_path, decoded):
     write_dataset(tmp_path / "set/test", 1, first=7)
     prepared = run_prepare(tmp_path / "set", cache)
     assert (prepared.num_train, held_out(prepared)) == (4, {"test/7.mp4"})
+
+
+@pytest.mark.parametrize(
+    "held, first, expected", [("other", 0, 0), ("other/metadata.csv", 10, 10), ("lists", 10, 3)]
+)
+def test_held_out_videos_may_lie_outside_video_dir(held, first, expected, clips, tmp_path):
+    write_dataset(tmp_path / "other", 1, first=first)
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists/metadata.csv").write_text("path,text\n3.mp4,clip 3\n")
+    config = DataConfig(path=str(clips), video_dir=str(clips), validation_path=f"{tmp_path}/{held}")
+    (path,) = (record.path for record, is_held in list_clips(config, clips) if is_held)
+    assert path == (clips if held == "lists" else tmp_path / "other") / f"{expected}.mp4"
 
 
 def test_a_cache_trains_without_its_videos(clips, cache, tmp_path, decoded):
