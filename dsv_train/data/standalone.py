@@ -34,17 +34,21 @@ def was_made_from(description: dict[str, Any], config: DataConfig) -> bool:
     return bool(set(description.get("source", [])) & set(source_of(config)))
 
 
-def check_stands_alone(cache: LatentCache, config: DataConfig, patch: Shape, why: str) -> None:
+def unmet_settings(cache: LatentCache, config: DataConfig) -> dict[str, Any]:
     """With `data.cache` alone, keys that were left at their defaults take the cache's values."""
     made_with, defaults = cache.description["settings"], settings(DataConfig())
-    differing = {
+    return {
         key: value
         for key, value in settings(config).items()
         if value != made_with.get(key, defaults[key]) and (config.path or value != defaults[key])
     }
-    if differing:
+
+
+def check_stands_alone(cache: LatentCache, config: DataConfig, patch: Shape, why: str) -> None:
+    if differing := unmet_settings(cache, config):
+        made_with = settings(DataConfig()) | cache.description["settings"]
         asked = " ".join(f"data.{key}={value}" for key, value in differing.items())
-        held = " ".join(f"data.{key}={made_with.get(key, defaults[key])}" for key in differing)
+        held = " ".join(f"data.{key}={made_with[key]}" for key in differing)
         raise UserError(
             f"{why}, so the cache {cache.folder} cannot be rebuilt for {asked}. "
             f"It was prepared with {held}. Use those values, or set data.path to the videos."

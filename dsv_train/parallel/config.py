@@ -33,6 +33,29 @@ def divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
+def contexts_for(ranks: int, global_batch: int) -> list[int]:
+    """The values of parallel.context that leave each data-parallel rank as many clips."""
+    return [context for context in divisors(ranks) if global_batch % (ranks // context) == 0]
+
+
+def check_layout(context: int, ranks: int, global_batch: int) -> None:
+    valid = contexts_for(ranks, global_batch)
+    if context in valid:
+        return
+    fix = f"Set parallel.context to one of: {', '.join(map(str, valid))}"
+    if ranks % context == 0:
+        raise UserError(
+            f"trainer.global_batch={global_batch} cannot be shared among {ranks // context} "
+            f"data-parallel ranks. {fix}, or trainer.global_batch to a multiple of "
+            f"{ranks // context}."
+        )
+    more = f", or launch a multiple of {context} ranks with torchrun" if context > ranks else ""
+    raise UserError(
+        f"parallel.context={context} does not divide the number of ranks, which is {ranks}. "
+        f"{fix}{more}."
+    )
+
+
 def check_divides(key: str, value: int, total: int, what: str) -> None:
     if value not in divisors(total):
         raise UserError(

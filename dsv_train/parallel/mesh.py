@@ -31,9 +31,13 @@ class Mesh:
         return self.world.rank // self.context.size
 
 
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def build_mesh(config: ParallelConfig, device: torch.device) -> Mesh:
     """Make every process group that the run will use."""
-    size = dist.get_world_size() if dist.is_initialized() else 1
+    size = world_size()
     launched = "the number of ranks that torchrun launched"
     check_divides("parallel.context", config.context, size, launched)
     check_divides("parallel.replicas", config.replicas, size, launched)

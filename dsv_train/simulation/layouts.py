@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dsv_train.configs.schema import Config
-from dsv_train.parallel.config import divisors
+from dsv_train.parallel.config import contexts_for, divisors
 from dsv_train.parallel.cost import Demand, plan_seconds
 from dsv_train.parallel.plan import Plan
 from dsv_train.simulation.memory import StepMemory, step_memory
@@ -57,8 +57,7 @@ def with_layout(config: Config, context: int, replicas: int, recompute: str) -> 
 
 
 def valid_contexts(config: Config, clips: Clips, gpus: int) -> list[int]:
-    batch = config.trainer.global_batch
-    return [n for n in divisors(gpus) if batch % (gpus // n) == 0 and n <= clips.tokens]
+    return [n for n in contexts_for(gpus, config.trainer.global_batch) if n <= clips.tokens]
 
 
 def forecasts(config: Config, clips: Clips, gpus: int, profile: Profile) -> Iterator[Forecast]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,8 +12,10 @@ import torch
 
 from dsv_train.attention.planning import describe_job
 from dsv_train.configs.schema import Config
+from dsv_train.data import DataConfig, LatentCache
 from dsv_train.data.codec import check_sizes, latent_shape
 from dsv_train.data.recipe import Recipe
+from dsv_train.data.standalone import unmet_settings
 from dsv_train.errors import UserError
 from dsv_train.models.config import ModelConfig
 from dsv_train.models.dit import DiT
@@ -36,9 +39,12 @@ class Clips(NamedTuple):
 
 
 def find_clips(config: Config) -> Clips:
-    """From plan.tokens, or else from the clip sizes and the encoders' config files."""
+    """From plan.tokens, a cache that is used alone, or the clip sizes and encoders' configs."""
     if config.plan.tokens is not None:
         return Clips(config.plan.tokens)
+    if (alone := _cache_used_alone(config.data)) is not None:
+        tokens = max(math.prod(config.model.token_grid(shape)) for shape in alone.shapes)
+        return Clips(tokens, alone.latent_channels, alone.text_dim)
     try:
         recipe = Recipe.of(config.data, {})
         codec, text_dim = recipe.codec, recipe.text_encoder["dim"]
@@ -52,6 +58,16 @@ def find_clips(config: Config) -> Clips:
     check_sizes(config.data, codec, config.model.patch)
     grids = (config.model.token_grid(latent_shape(codec, size)) for size in config.data.sizes)
     return Clips(max(map(math.prod, grids)), codec["channels"], text_dim)
+
+
+def _cache_used_alone(config: DataConfig) -> LatentCache | None:
+    """Training takes the clips of such a cache, whatever the defaults of the size keys are."""
+    if config.path is None and config.cache is not None:
+        with suppress(UserError):
+            found = LatentCache(Path(config.cache).expanduser())
+            if found.description["source"] and not unmet_settings(found, config):
+                return found
+    return None
 
 
 @dataclass(frozen=True)

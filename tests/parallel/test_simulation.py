@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dsv_train.commands import plan as command
 from dsv_train.configs.load import config_groups, load_config
+from dsv_train.data.config import Size
 from dsv_train.errors import UserError
 from dsv_train.parallel.cost import Demand, Passes
 from dsv_train.parallel.plan import Plan
@@ -29,6 +30,7 @@ from dsv_train.training.loop import train
 from tests.parallel.jobs import RATES, make_job
 from tests.parallel.peak_memory import measure_peak
 from tests.ranks import run_on_ranks
+from tests.runs.caches import write_cache
 from tests.small_runs import SPARSE_FROM_STEP_2, RandomData, small_trainer, take_steps
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -74,6 +76,13 @@ def test_the_launch_line_is_a_valid_run_of_the_recommended_layout(plan):
     assert float(row[3]) <= 72
     assert (config.run.dir, config.model.blocks, config.plan.tokens) == ("my runs/a", 32, None)
     assert "2.7B parameters" in text and "simulated" in text
+
+
+def test_a_cache_that_is_used_alone_gives_the_clips(tmp_path):
+    cache = f"data.cache={write_cache(tmp_path, Size(3, 40, 40)).folder}"
+    assert find_clips(load_config([cache])) == Clips(3 * 5 * 5, 12, 8)
+    assert find_clips(load_config([cache, "data.path=videos"])).tokens == 16 * 8 * 8
+    assert find_clips(load_config([cache, "data.frames=32"])).tokens == 32 * 8 * 8
 
 
 def test_what_does_not_fit_is_told_how_many_gpus_it_needs(plan):
