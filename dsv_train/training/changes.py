@@ -91,6 +91,10 @@ def check_cache(config: Config, checkpoint: Checkpoint, cache: LatentCache, resu
     source = cache.description["source"]
     if resumed and other_clips and not _is_same_dataset(config, checkpoint, source):
         raise _refusal(config, checkpoint, [_other_source(saved, source)])
+    remade = _setting_changes(checkpoint, cache.description["settings"])
+    if resumed and remade and config.data.path is None:  # With a path, its keys have been checked.
+        named = [change._replace(key=f"{change.key} (of the cache)") for change in remade]
+        raise _refusal(config, checkpoint, named)
     if encoders:
         logger.warning("The weights were trained with other encoders:\n%s", _listed(encoders))
     if not resumed and config.checkpoint.carry != "all":
@@ -121,17 +125,25 @@ def _data_changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
         cache = LatentCache(Path(data.cache or "").expanduser())
     if data.path is None and cache is not None and cache.description["source"]:
         return []  # The cache is used as it is, so `check_cache` comes in time.
-    changes = [
-        change
-        for change in _differences(saved["settings"], settings(data), "data.")
-        if change.key.removeprefix("data.") not in _LOCATIONS
-    ]
-    if changes:
+    if changes := _setting_changes(checkpoint, settings(data)):
         return changes
     if not _may_be_same_clips(config, checkpoint, cache):
         return [_other_source(saved, source_of(data))]
     recipe = Recipe.of(data, saved)
     return _encoder_changes(saved, {kind: getattr(recipe, kind) for kind in _ENCODERS})
+
+
+def _setting_changes(checkpoint: Checkpoint, now: dict[str, Any]) -> list[Change]:
+    saved, before = checkpoint.data, checkpoint.config.data
+    # A cache keeps its first settings while other values give the same clips, so the run's own
+    # count too. Those of a run that used its cache alone are mere defaults.
+    used_alone = before.path is None and saved["source"]
+    own = saved["settings"] if used_alone else settings(before)
+    return [
+        change
+        for change in _differences(saved["settings"], now, "data.")
+        if (key := change.key.removeprefix("data.")) not in _LOCATIONS and change.after != own[key]
+    ]
 
 
 def _is_same_dataset(config: Config, checkpoint: Checkpoint, source: list[str]) -> bool:
@@ -175,10 +187,12 @@ def _differences(before: dict[str, Any], after: dict[str, Any], prefix: str) -> 
 
 
 def _refusal(config: Config, checkpoint: Checkpoint, changes: list[Change]) -> UserError:
+    fix = "Undo them to resume, or set run.dir to a new folder."
+    if all(c.key == "model.max_positions" for c in changes if c.key.startswith("model.")):
+        fix += f" There, checkpoint.start_from={config.run.dir} starts from this run's weights."
     return UserError(
         f"run.dir={config.run.dir} holds a run at step {checkpoint.step}, which cannot go on with "
-        f"these changes:\n{_listed(changes)}\nUndo them to resume, or set run.dir to a new folder. "
-        f"There, checkpoint.start_from={config.run.dir} starts from this run's weights."
+        f"these changes:\n{_listed(changes)}\n{fix}"
     )
 
 

@@ -2,19 +2,20 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from dsv_train.configs.schema import Config
-from dsv_train.data import Batch
+from dsv_train.data import Batch, LatentCache, validation_batches
 from dsv_train.errors import UserError
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.training.peers import Peers
 
 logger = logging.getLogger(__name__)
 
+_Clips = dict[int, tuple[str, bool]]  # By place: the name, and whether the clip is finite.
 _MOST_NAMES = 32
 # Only torch's GPU allocator has an error type of its own.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
@@ -32,7 +33,8 @@ class SkippedSteps:
             self.in_a_row = 0
             return False
         self.in_a_row += 1
-        clips = self._name_clips(batches)
+        gathered = self._peers.gather(_inspect(batches))
+        clips = _name_clips({place: clip for some in gathered for place, clip in some.items()})
         if self._peers.rank == 0:
             logger.warning(
                 "Step %d is skipped: its loss is %.4g and its gradient norm %.4g. %s",
@@ -49,23 +51,32 @@ class SkippedSteps:
                 "resume."
             )
 
-    def _name_clips(self, batches: Sequence[Batch]) -> str:
-        mine = {
-            place: (name, bool(latents.isfinite().all() and text.isfinite().all()))
-            for batch in batches
-            for place, name, latents, text in zip(
-                batch.places, batch.names, batch.latents, batch.text, strict=True
-            )
-        }
-        clips = {place: clip for some in self._peers.gather(mine) for place, clip in some.items()}
-        faulty = [name for name, finite in clips.values() if not finite]
-        names = faulty or [name for name, _ in clips.values()]
-        listed = ", ".join(names[:_MOST_NAMES])
-        if len(names) > _MOST_NAMES:
-            listed += f" and {len(names) - _MOST_NAMES} more"
-        if faulty:
-            return f"Clips with NaN or infinity in the cache: {listed}."
-        return f"Its clips, which are all finite: {listed}."
+
+def report_held_out(step: int, cache: LatentCache, limit: int) -> None:
+    """For a validation loss that is not finite."""
+    clips = _inspect(validation_batches(cache, micro_batch=1, limit=limit))
+    logger.warning("Step %d has no finite val_loss. %s", step, _name_clips(clips))
+
+
+def _inspect(batches: Iterable[Batch]) -> _Clips:
+    return {
+        place: (name, bool(latents.isfinite().all() and text.isfinite().all()))
+        for batch in batches
+        for place, name, latents, text in zip(
+            batch.places, batch.names, batch.latents, batch.text, strict=True
+        )
+    }
+
+
+def _name_clips(clips: _Clips) -> str:
+    faulty = [name for name, finite in clips.values() if not finite]
+    names = faulty or [name for name, _ in clips.values()]
+    listed = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        listed += f" and {len(names) - _MOST_NAMES} more"
+    if faulty:
+        return f"Clips with NaN or infinity in the cache: {listed}."
+    return f"Its clips, which are all finite: {listed}."
 
 
 @contextmanager

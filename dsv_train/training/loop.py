@@ -13,17 +13,24 @@ import torch
 
 from dsv_train.configs.schema import Config
 from dsv_train.data import Batch, LatentCache, Loader, prepare
-from dsv_train.errors import UserError
-from dsv_train.parallel.mesh import Mesh, build_mesh
+from dsv_train.parallel.config import check_layout
+from dsv_train.parallel.mesh import build_mesh, world_size
 from dsv_train.training.checkpoint import Saver, Snapshot, describe_data, take_snapshot
 from dsv_train.training.determinism import deterministic
-from dsv_train.training.faults import SkippedSteps, memory_advice
+from dsv_train.training.faults import SkippedSteps, memory_advice, report_held_out
 from dsv_train.training.guard import check_gap
 from dsv_train.training.metrics import Record, as_json, open_metrics
 from dsv_train.training.peers import Peers
 from dsv_train.training.previews import previews_are_due, write_previews
 from dsv_train.training.run_dir import claim
-from dsv_train.training.start import Start, check_data, find_start, load_start, ready_folder
+from dsv_train.training.start import (
+    Start,
+    check_data,
+    check_keys,
+    find_start,
+    load_start,
+    ready_folder,
+)
 from dsv_train.training.step import train_step
 from dsv_train.training.trainer import Trainer, build_trainer
 from dsv_train.training.validation import validation_loss
@@ -35,8 +42,9 @@ logger = logging.getLogger(__name__)
 def train(config: Config, device: torch.device) -> int:
     """Returns the exit code, which docs/checkpoints.md lists."""
     deadline = time.monotonic() + 3600 * (config.trainer.max_hours or math.inf)
+    check_layout(config.parallel.context, world_size(), config.trainer.global_batch)
+    check_keys(config)
     mesh = build_mesh(config.parallel, device)
-    _check_batch(config, mesh)
     run_dir, peers = Path(config.run.dir), Peers(mesh.world)
     with claim(run_dir, peers), memory_advice(config, mesh):
         start = find_start(config, peers)
@@ -133,6 +141,8 @@ def _with_validation(
         write_previews(trainer, cache)
     due = _is_due(trainer.step, trainer.config.validation.every)
     loss = validation_loss(trainer, cache) if due else None
+    if loss is not None and not math.isfinite(loss) and trainer.mesh.world.rank == 0:
+        report_held_out(trainer.step, cache, trainer.config.validation.clips)
     return row if loss is None else row | {"val_loss": loss}
 
 
@@ -170,16 +180,6 @@ def _peak_memory(device: torch.device) -> int:
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _check_batch(config: Config, mesh: Mesh) -> None:
-    batch, ranks = config.trainer.global_batch, mesh.data_ranks
-    if batch % ranks:
-        raise UserError(
-            f"trainer.global_batch={batch} cannot be shared among {ranks} data-parallel ranks. "
-            f"Set it to a multiple of {ranks}, such as {math.ceil(batch / ranks) * ranks}, "
-            "or raise parallel.context."
-        )
 
 
 def _describe(trainer: Trainer, cache: LatentCache) -> None:

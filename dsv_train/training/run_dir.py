@@ -12,11 +12,12 @@ from filelock import FileLock, Timeout
 
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
-from dsv_train.training.checkpoint.folders import write_durably
+from dsv_train.training.checkpoint.folders import list_checkpoints, write_durably
 from dsv_train.training.peers import Peers
 
 logger = logging.getLogger(__name__)
 
+_CONFIG = "config.yaml"
 _SECONDS_TO_WAIT = 3  # The ranks of a run that was just killed may still be on their way out.
 
 
@@ -31,7 +32,7 @@ def claim(run_dir: Path, peers: Peers) -> Iterator[None]:
 
 def write_config(config: Config) -> None:
     text = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-    replace_file(Path(config.run.dir) / "config.yaml", text.encode())
+    replace_file(Path(config.run.dir) / _CONFIG, text.encode())
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -56,6 +57,7 @@ def _lock(run_dir: Path, stack: ExitStack) -> None:
     with writing_to(run_dir):
         if run_dir.exists() and not run_dir.is_dir():
             raise UserError(f"run.dir={run_dir} is a file. Set it to a folder.")
+        _check_contents(run_dir)
         run_dir.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=run_dir).close()
         try:
@@ -67,6 +69,31 @@ def _lock(run_dir: Path, stack: ExitStack) -> None:
             ) from None
         except NotImplementedError:
             logger.warning("%s is on a file system without locks. Start no second run.", run_dir)
+
+
+def _check_contents(run_dir: Path) -> None:
+    saves = run_dir / "checkpoints"
+    if (saves.is_symlink() or saves.exists()) and not saves.is_dir():
+        # Taking it for empty would start the run again and drop its metrics.
+        leads = f" leads to {saves.readlink()}, which" if saves.is_symlink() else ""
+        raise UserError(
+            f"{saves}{leads} is not a folder. Mount or make that folder, or set run.dir to "
+            "another one."
+        )
+    config = run_dir / _CONFIG
+    if config.exists() and not list_checkpoints(run_dir) and not _is_saved_config(config):
+        raise UserError(
+            f"run.dir={run_dir} holds a {_CONFIG} that is not a run's, and would be overwritten. "
+            "Move it, or set run.dir to another folder."
+        )
+
+
+def _is_saved_config(path: Path) -> bool:
+    try:
+        tree = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError:
+        return False
+    return isinstance(tree, dict) and tree.keys() >= {"run", "attention", "objective"}
 
 
 def _check_shared(run_dir: Path, rank: int) -> None:

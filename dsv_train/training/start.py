@@ -37,6 +37,21 @@ class Start:
         return self.state.get("step", 0) >= config.trainer.steps and not self.unfinished_row
 
 
+def check_keys(config: Config) -> None:
+    """Values that other commands can use together, but training cannot."""
+    data = config.data
+    if Path(data.cache or "").expanduser().resolve() == Path(config.run.dir).resolve():
+        raise UserError(
+            f"data.cache={data.cache} is also run.dir. Give the cache a folder of its own, or "
+            "leave the key out to keep it inside the run's."
+        )
+    if data.first_frame and config.model.kind != "wan":
+        raise UserError(
+            "data.first_frame=true needs an image-to-video model. Set model=wan, or leave the "
+            "key out."
+        )
+
+
 def find_start(config: Config, peers: Peers) -> Start:
     """Changes nothing on the disk."""
     run_dir, source = Path(config.run.dir), config.checkpoint.start_from
@@ -50,6 +65,11 @@ def find_start(config: Config, peers: Peers) -> Start:
             return Start(own, resumed=True)
         return Start(own, True, {key: float("nan") if x is None else x for key, x in row.items()})
     if source is None:
+        if config.checkpoint.carry != "weights":
+            raise UserError(
+                f"checkpoint.carry={config.checkpoint.carry} has no run to take from. Set "
+                "checkpoint.start_from, or leave the key out."
+            )
         return Start()
     part = _WEIGHT_PARTS.get(config.checkpoint.carry)
     try:
@@ -62,6 +82,11 @@ def find_start(config: Config, peers: Peers) -> Start:
 
 
 def check_data(config: Config, start: Start, cache: LatentCache, peers: Peers) -> None:
+    if cache.description.get("first_frame") is not None and config.model.kind != "wan":
+        raise UserError(
+            f"The cache {cache.folder} was prepared with first frames, for an image-to-video "
+            "model. Set data.path to the videos, so that it is prepared again without them."
+        )
     if (checkpoint := start.checkpoint) is not None:
         peers.first(lambda: changes.check_cache(config, checkpoint, cache, start.resumed))
 
@@ -86,6 +111,11 @@ def ready_folder(config: Config, start: Start) -> None:
     with writing_to(run_dir):
         folders.clear_drafts(run_dir)
         write_config(config)
+        if not start.resumed and (lost := last_step(run_dir / METRICS)):
+            logger.warning(
+                "%s has metrics up to step %d but no checkpoint, so the run starts again.",
+                *(run_dir, lost),
+            )
         if checkpoint is None:
             return
         if start.resumed:

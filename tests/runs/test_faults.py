@@ -49,6 +49,14 @@ def test_a_nan_in_one_clip_skips_its_steps_on_all_ranks(ranks, tmp_path):
     assert all(x.isfinite().all() for part in tensors_of(run_dir).values() for x in part.values())
 
 
+def test_a_held_out_loss_that_is_not_finite_names_the_clip(tmp_path, log):
+    cache = write_cache(tmp_path / "cache", poisoned=[TRAINING_CLIPS]).folder
+    train_here(tmp_path / "run", cache, "trainer.steps=1", "validation.every=1")
+    assert rows_of(tmp_path / "run")[0]["val_loss"] is None
+    assert "Step 1 has no finite val_loss" in log.text
+    assert f"NaN or infinity in the cache: clip{TRAINING_CLIPS}.mp4." in log.text
+
+
 def test_too_many_skipped_steps_in_a_row_stop_the_run_even_across_a_resume(tmp_path):
     cache = write_cache(tmp_path / "cache", poisoned=range(TRAINING_CLIPS)).folder
     run_dir, limit = tmp_path / "run", "trainer.max_skipped_steps=3"
