@@ -4,6 +4,8 @@ import dataclasses
 import importlib
 import logging
 import os
+import select
+import signal
 import sys
 import time
 
@@ -27,6 +29,7 @@ def main() -> int:
     _start_logging(rank)
     try:
         _run(sys.argv[1:])
+        sys.stdout.flush()
     except UserError as error:
         if int(os.environ.get("LOCAL_RANK", "0")):
             # If the node's first rank has the same error, torchrun ends us before we repeat it.
@@ -36,7 +39,19 @@ def main() -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except BrokenPipeError:
+        if not _has_lost_its_reader(sys.stdout.fileno()):
+            raise
+        # As after `| head`. Python flushes once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return 0
+
+
+def _has_lost_its_reader(descriptor: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _run(arguments: list[str]) -> None:

@@ -123,3 +123,12 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     done = dsv("train", "trainer.steps=2", *SMALL_CLIPS, cwd=tmp_path, PYTHONPATH=str(site))
     assert done.returncode == 0, done.stderr
     assert len(read_metrics(tmp_path / "runs" / "default")) == 2
+
+
+def test_output_that_nobody_reads_ends_the_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed:
+        command = [sys.executable, "-m", "dsv_train", "--help"]
+        ended = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, check=False)
+    assert (ended.returncode, ended.stderr) == (141, b"")
