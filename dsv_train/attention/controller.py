@@ -58,7 +58,9 @@ class AttentionController:
         self._step, self._lengths = step, []
         self.stages.advance(step)
         resting = self.stages.is_resting(step)
-        self._observing = not resting and is_observed(self.config, step)
+        # As after a skipped step, or a resume with another kind of selection.
+        unmeasured = self.stages.states[0].predictor_loss is None
+        self._observing = not resting and (unmeasured or is_observed(self.config, step))
         if resting:
             for module in self.modules:
                 module.tap = None

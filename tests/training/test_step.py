@@ -92,6 +92,14 @@ def test_a_step_that_is_not_finite_teaches_nothing():
     assert all(math.isfinite(value) for value in take_steps(trainer, 1)[0].values())
 
 
+def test_a_skipped_warm_up_step_is_made_up_for_at_once():
+    trainer = small_trainer(*SPARSE, "attention.observe_every=50")
+    (batch,) = DATA.batches(trainer)
+    batch.latents.fill_(torch.nan)
+    train_step(trainer, [batch])
+    assert [row["sparse_blocks"] for row in take_steps(trainer, 2)] == [0, 2]
+
+
 def test_predictors_rest_after_the_warm_up_where_sparsity_cannot_pay():
     trainer = small_trainer(*SPARSE, "attention.density=0.9", "attention.dispatch=auto")
     take_steps(trainer, 1)
