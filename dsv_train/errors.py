@@ -36,5 +36,6 @@ def check_range(
     if math.isfinite(value) and all(holds for _, _, holds in bounds):
         return
     wanted = " and ".join(f"{words} {bound}" for words, bound, _ in bounds if bound is not None)
-    number = f"a number that is {wanted}" if wanted else "a finite number"
+    number = "a number" if math.isfinite(value) else "a finite number"
+    number += f" that is {wanted}" * bool(wanted)
     raise UserError(f"{key}={value} is out of range. Set it to {number}.")

@@ -10,7 +10,12 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
 import yaml
+
+from dsv_train.configs.load import load_config
+from dsv_train.errors import UserError
+from dsv_train.training.loop import train
 
 ROOT = Path(__file__).parent.parent
 SMALL_CLIPS = ["data.frames=4", "model.blocks=1", "wandb.mode=disabled"]
@@ -82,6 +87,13 @@ def test_a_mistake_gets_one_message_and_no_traceback(arguments, words, tmp_path)
     (message,) = done.stderr.splitlines()
     assert message.startswith("error: ")
     assert words in message
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_clips_that_the_model_cannot_take_are_not_encoded(tmp_path):
+    config = load_config([f"run.dir={tmp_path}", "data.frames=2", "model.max_positions=4"])
+    with pytest.raises(UserError, match=r"Set model\.max_positions=8"):
+        train(config, torch.device("cpu"))
     assert not list(tmp_path.rglob("*.safetensors"))
 
 

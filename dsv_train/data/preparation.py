@@ -10,7 +10,7 @@ import torch
 
 from dsv_train.data.builder import Builder
 from dsv_train.data.cache import LatentCache
-from dsv_train.data.codec import Shape
+from dsv_train.data.codec import Shape, latent_shape
 from dsv_train.data.config import DataConfig
 from dsv_train.data.encoding import encode_share
 from dsv_train.data.ranks import Ranks
@@ -21,11 +21,18 @@ from dsv_train.errors import UserError
 T = TypeVar("T")
 
 
-def prepare(config: DataConfig, *, patch: Shape, device: torch.device) -> LatentCache:
+def prepare(
+    config: DataConfig,
+    *,
+    patch: Shape,
+    device: torch.device,
+    check: Callable[[Shape], object] = lambda shape: None,
+) -> LatentCache:
     """Encode whatever the cache lacks, and open it.
 
-    `patch` is the model's patch size in latent cells, as (time, height, width). Under
-    torch.distributed every rank must call this, and they share the work.
+    `patch` is the model's patch size in latent cells, as (time, height, width). `check` may
+    refuse a shape of latents before any is encoded. Under torch.distributed every rank must call
+    this, and they share the work.
     """
     if config.cache is None:
         raise UserError("data.cache is not set. Set it to a folder for the encoded clips.")
@@ -37,6 +44,8 @@ def prepare(config: DataConfig, *, patch: Shape, device: torch.device) -> Latent
         recipe = ranks.first(lambda: _writing(folder, builder.plan))
         ranks.each(lambda: _check_shared(folder, ranks.rank))
         if recipe is not None:
+            for size in config.sizes:
+                check(latent_shape(recipe.codec, size))
             share = ranks.scatter(builder.shares)
             unreadable = ranks.each(
                 lambda: _writing(

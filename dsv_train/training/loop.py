@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -32,7 +33,7 @@ from dsv_train.training.start import (
     ready_folder,
 )
 from dsv_train.training.step import train_step
-from dsv_train.training.trainer import Trainer, build_trainer
+from dsv_train.training.trainer import Trainer, build_trainer, count_tokens
 from dsv_train.training.validation import validation_loss
 from dsv_train.training.watch import Watch
 
@@ -55,7 +56,8 @@ def train(config: Config, device: torch.device) -> int:
                 start.state["step"],
             )
             return 0
-        cache = prepare(config.data, patch=config.model.patch, device=device)
+        fits = partial(count_tokens, config)
+        cache = prepare(config.data, patch=config.model.patch, device=device, check=fits)
         check_data(config, start, cache, peers)
         with deterministic(config.trainer.deterministic):
             trainer = build_trainer(config, mesh, cache)

@@ -44,18 +44,24 @@ def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
 
 def build_runner(config: Config, mesh: Mesh, data: DataShape) -> Runner:
     dtype = compute_dtype(config.trainer.precision, mesh.device)
-    lengths = sorted({math.prod(config.model.token_grid(shape)) for shape in data.shapes})
-    if lengths[0] < mesh.context.size:
-        raise UserError(
-            f"parallel.context={mesh.context.size} is more than the {lengths[0]} tokens of the "
-            "smallest clips. Lower it, or raise data.height and data.width."
-        )
+    lengths = sorted({count_tokens(config, shape) for shape in data.shapes})
     limits = _agreed_limits(config, mesh, lengths, dtype)
     attention = AttentionController(
         config.attention, config.model, config.parallel, mesh, limits, config.run.seed
     )
     model = build_model(config, mesh, data, attention.modules, dtype)
     return Runner(config, mesh, dtype, model, attention)
+
+
+def count_tokens(config: Config, shape: tuple[int, int, int]) -> int:
+    """In latents of this shape. Refuses one that the model or the layout cannot take."""
+    tokens, ranks = math.prod(config.model.token_grid(shape)), config.parallel.context
+    if tokens < ranks:
+        raise UserError(
+            f"parallel.context={ranks} is more than the {tokens} tokens of the smallest clips. "
+            "Lower it, or raise data.height and data.width."
+        )
+    return tokens
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
