@@ -35,6 +35,7 @@ from dsv_train.training.validation import fixed_loss
 SETTINGS = [
     *("data.frames=32", "data.height=256", "data.width=256", "data.validation_fraction=0.15"),
     *("model.blocks=8", "model.heads=4", "model.head_size=128", "model.mlp_size=1536"),
+    "model.positions=rope",
     *("trainer.global_batch=1", "trainer.compile=true", "trainer.ema_decay=0"),
     *("optimizer.lr=6e-4", "optimizer.warmup_steps=30", "objective.shift=3"),
     *("checkpoint.every=500", "validation.every=0", "wandb.mode=disabled"),

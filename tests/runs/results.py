@@ -13,7 +13,7 @@ from dsv_train.training.metrics import TIMINGS
 STEPS, FIRST_SPARSE_STEP = 7, 4
 SMALL_RUN = [
     *("model.blocks=2", "model.heads=3", "model.head_size=16", "model.mlp_size=16"),
-    "model.patch=[1,1,1]",
+    *("model.patch=[1,1,1]", "model.positions=rope", "objective.shift=1"),
     *("attention.threshold=100", "attention.dispatch=always", "attention.rank=8"),
     *(f"attention.warmup_steps={FIRST_SPARSE_STEP - 1}", "attention.observe_every=2"),
     *("attention.mass=0.6", "attention.max_density=1"),
