@@ -57,6 +57,8 @@ def denoise(
     advance: is told the share of the work that each step was.
     """
     scheduler = make_scheduler(config.scheduler, config.steps, shift)
+    # Or it would look its place up by the first timestep, which rounding can give to several steps.
+    scheduler.set_begin_index(0)
     for timestep in scheduler.timesteps:
         velocity = flow(tokens, float(timestep) / TRAINING_TIMESTEPS)
         tokens = scheduler.step(velocity, timestep, tokens).prev_sample

@@ -52,3 +52,11 @@ def test_guidance_leads_away_from_the_negative_prompt(guidance, expected, passes
     flow = Flow(model, None, torch.float32, prompt, negative, guidance)
     assert flow(torch.zeros(1, 1, 1), 0.25).item() == expected
     assert times == [0.25] * passes
+
+
+@pytest.mark.parametrize("name", ["unipc", "dpm"])
+def test_steps_so_close_that_they_share_a_timestep_are_all_taken(name):
+    assert len(set(make_scheduler(name, 100, 20.0).timesteps[:2].tolist())) == 1
+    config = SampleConfig(scheduler=name, steps=100)
+    end = denoise(lambda x, time: torch.ones_like(x), torch.ones(1, 2, 3), config, 20.0)
+    torch.testing.assert_close(end, torch.zeros_like(end), atol=1e-3, rtol=0)
