@@ -40,7 +40,9 @@ class Flow:
     def _velocity(self, tokens: Tensor, time: float, text: Text) -> Tensor:
         times, device = tokens.new_full((1,), time), tokens.device
         embedding, mask = (x.to(device) for x in text)
-        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
+        enabled = self.dtype != torch.float32
+        # Autocast's cache would hold a second copy of all weights, each of which is used once.
+        with torch.autocast(device.type, self.dtype, enabled, cache_enabled=False):
             velocity = self.model(tokens, times, embedding, mask, self.layout, **self.image_parts)
         return velocity.float()
 

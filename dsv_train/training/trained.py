@@ -79,7 +79,7 @@ def load_trained(config: Config, source: Source, shape: SampledShape, mesh: Mesh
     )
     attention = sampling_attention(config.attention, saved.attention)
     ours = replace(saved, trainer=passes, attention=attention, parallel=config.parallel)
-    runner = build_runner(ours, mesh, shape)
+    runner = build_runner(ours, mesh, shape, backward=False)
     check_base(runner.model, source)
     source.load(weight_part(config.sample, source), trained_parameters(runner.model))
     stages, observer = runner.attention.stages, runner.attention.observer

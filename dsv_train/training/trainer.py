@@ -42,10 +42,12 @@ def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
     return Trainer(**vars(runner), optimizer=optimizer, average=average)
 
 
-def build_runner(config: Config, mesh: Mesh, data: DataShape) -> Runner:
+def build_runner(config: Config, mesh: Mesh, data: DataShape, backward: bool = True) -> Runner:
+    """backward: whether its passes keep anything for a backward pass."""
     dtype = compute_dtype(config.trainer.precision, mesh.device)
     lengths = sorted({count_tokens(config, shape) for shape in data.shapes})
-    limits = _agreed_limits(config, mesh, lengths, dtype)
+    held = config.model.blocks if backward and config.trainer.recompute != "all" else 1
+    limits = _agreed_limits(config, mesh, lengths, dtype, held)
     attention = AttentionController(
         config.attention, config.model, config.parallel, mesh, limits, config.run.seed
     )
@@ -71,14 +73,16 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def _agreed_limits(
-    config: Config, mesh: Mesh, lengths: list[int], dtype: torch.dtype
+    config: Config, mesh: Mesh, lengths: list[int], dtype: torch.dtype, held: int
 ) -> dict[int, DensityLimit]:
-    """The first rank's measurements, since all ranks must dispatch alike."""
+    """The first rank's measurements, since all ranks must dispatch alike.
+
+    held: the blocks whose selections are in memory at once.
+    """
     limits = {}
     if mesh.world.rank == 0:
         clips = min(config.trainer.micro_batch, config.trainer.global_batch // mesh.data_ranks)
         heads = math.ceil(clips * config.model.heads / mesh.context.size)
-        held = 1 if config.trainer.recompute == "all" else config.model.blocks
         works = [Workload(tokens, heads, config.model.head_size, dtype) for tokens in lengths]
         limits = density_limits(config.attention, works, held, mesh.device)
     return mesh.world.from_first(limits)

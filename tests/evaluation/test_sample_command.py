@@ -1,6 +1,7 @@
 """`dsv sample` and the videos of validation, on a small run of the built-in clips."""
 
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from dsv_train.errors import UserError
 from dsv_train.evaluation.videos import write_video
 from dsv_train.models.dit import DiT
 from dsv_train.models.layout import token_layout
+from dsv_train.training import trainer
 from dsv_train.training.checkpoint import open_checkpoint
 from dsv_train.training.loop import train
 from tests.ranks import run_on_ranks
@@ -91,6 +93,14 @@ def test_what_trained_dense_samples_dense(run_dir, tmp_path):
     assert rows_of(tmp_path)[-1]["sparse_blocks"] == 0
     longer = tmp_path, tmp_path / "out", "sample.frames=9"
     assert np.array_equal(one(*longer), one(*longer, "attention=dense"))
+
+
+def test_the_dispatcher_counts_the_indices_of_one_block(run_dir, tmp_path, monkeypatch):
+    limits = Mock(wraps=trainer.density_limits)
+    monkeypatch.setattr(trainer, "density_limits", limits)
+    one(run_dir, tmp_path)
+    _, _, selections_held, _ = limits.call_args.args
+    assert selections_held == 1
 
 
 def test_any_prompt_comes_back_as_its_videos_caption(run_dir, tmp_path):

@@ -60,3 +60,12 @@ def test_steps_so_close_that_they_share_a_timestep_are_all_taken(name):
     config = SampleConfig(scheduler=name, steps=100)
     end = denoise(lambda x, time: torch.ones_like(x), torch.ones(1, 2, 3), config, 20.0)
     torch.testing.assert_close(end, torch.zeros_like(end), atol=1e-3, rtol=0)
+
+
+def test_a_pass_in_bf16_keeps_no_copy_of_the_weights():
+    def model(tokens, *_):
+        assert torch.is_autocast_enabled("cpu") and not torch.is_autocast_cache_enabled()
+        return tokens
+
+    text = Text(torch.ones(1, 1, 1), torch.ones(1, 1) > 0)
+    assert Flow(model, None, torch.bfloat16, text, text, 1)(torch.ones(1, 1, 1), 0.5).item() == 1
