@@ -42,8 +42,9 @@ class Encoders:
             source.data.get(k) or {} for k in ("codec", "text_encoder", "first_frame")
         )
         if config.vae is not None:
-            tiling = config.vae_tiling or vae.get("tiling", False)
-            vae = _alike("vae", Vae.spec(config.vae, tiling, vae), vae)
+            vae = _alike("vae", Vae.spec(config.vae, vae.get("tiling", False), vae), vae)
+        if config.vae_tiling:
+            vae = vae | {"tiling": True}
         if config.text_encoder is not None:
             found = Transformer.spec(
                 config.text_encoder, text["tokens"], text, text.get("format", "plain")

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderKLWan
 from PIL import Image
 
 from dsv_train import UserError, sparsify_pipeline
@@ -75,3 +77,10 @@ def test_an_image_is_asked_for_only_where_it_is_needed(runs, image, tmp_path):
 def test_validation_makes_videos(kind, runs):
     (record,) = read_dataset(runs(kind) / "validation/step_00000004")
     assert read_video(record.path).frames.shape == (9, 160, 160, 3)
+
+
+def test_the_vae_tiles_when_asked(runs, tmp_path, monkeypatch):
+    run_dir, enable = runs("full"), Mock()
+    monkeypatch.setattr(AutoencoderKLWan, "enable_tiling", enable)
+    one(run_dir, tmp_path, "sample.frames=1", "data.vae_tiling=true")
+    enable.assert_called_once()
