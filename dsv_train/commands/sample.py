@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from dsv_train.configs.sample import SampleConfig
 from dsv_train.configs.schema import Config
+from dsv_train.data.shards import digest
 from dsv_train.data.text_files import open_text
 from dsv_train.errors import UserError
 from dsv_train.evaluation import videos
@@ -23,6 +24,7 @@ from dsv_train.training.trainer import Runner
 logger = logging.getLogger(__name__)
 
 Wanted = dict[str, tuple[str, int]]  # Each file's prompt and seed.
+_VBENCH_SETTINGS = ".vbench_settings"
 
 
 def run(config: Config) -> None:
@@ -34,8 +36,11 @@ def run(config: Config) -> None:
         source = _open_source(config, peers)
         shape = trained.sampled_shape(config.sample, source)
         check_image(config.sample, source)
-        wanted = _name_videos(config.sample, prompts, trained.fingerprint(config, source))
+        settings = trained.fingerprint(config, source)
+        wanted = _name_videos(config.sample, prompts, settings)
         try:
+            if config.sample.layout == "vbench":
+                peers.first(lambda: _claim(folder, digest(settings, config.sample.seed)))
             missing = peers.first(lambda: _missing(folder, wanted))
             if missing:
                 _make(config, source, shape, mesh, folder, missing)
@@ -90,6 +95,18 @@ def _name_videos(config: SampleConfig, prompts: list[str], settings: str) -> Wan
             else:
                 wanted[videos.plain_name(prompt, seed, settings)] = prompt, seed
     return wanted
+
+
+def _claim(folder: Path, settings: str) -> None:
+    """VBench's names have no room for the settings, so the folder notes them."""
+    note = folder / _VBENCH_SETTINGS
+    if note.exists() and note.read_bytes() != settings.encode() and any(folder.glob("*.mp4")):
+        raise UserError(
+            f"sample.dir={folder} holds VBench videos from other weights, settings or seeds, which "
+            "would pass for the new ones. Name another folder, or delete them."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    note.write_text(settings)
 
 
 def _missing(folder: Path, wanted: Wanted) -> Wanted:

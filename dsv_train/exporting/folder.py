@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from dsv_train import __version__
 from dsv_train.configs.export import ExportConfig
+from dsv_train.data.shards import digest
 from dsv_train.errors import UserError
 from dsv_train.exporting.predictors import collect_predictors
 from dsv_train.exporting.weights import write_model
@@ -43,6 +44,7 @@ def write_export(checkpoint: Checkpoint, config: ExportConfig, folder: Path) -> 
         draft.mkdir(parents=True)
         write_model(checkpoint, part, config.precision, draft)
         manifest = _manifest(checkpoint, part)
+        manifest["weights_id"] = digest(*checkpoint.checksums(part), config.precision)
         if "predictors" in checkpoint.parts:
             collect_predictors(checkpoint, part).write(draft)
             manifest["predictors_sha256"] = sha256(draft / PREDICTOR_FILE)

@@ -118,4 +118,6 @@ def fingerprint(config: Config, source: Source) -> str:
     unplaced = replace(config.sample, source=None, dir=None, image=image)
     sample = replace(unplaced, prompt=None, prompts=None, videos=1, seed=0)
     attention = sampling_attention(config.attention, source.config.attention)
-    return digest(json.dumps(source.state, sort_keys=True), sample, attention)
+    data, state = config.data, json.dumps(source.state, sort_keys=True)
+    encoders = data.vae, data.vae_tiling, data.text_encoder, data.image_encoder
+    return digest(state, sample, attention, encoders, config.trainer.precision)

@@ -17,6 +17,7 @@ from dsv_train.models.layout import token_layout
 from dsv_train.training import trainer
 from dsv_train.training.checkpoint import open_checkpoint
 from dsv_train.training.loop import train
+from tests.exporting.exports import export
 from tests.ranks import run_on_ranks
 from tests.runs.results import SMALL_RUN, rows_of
 
@@ -80,9 +81,20 @@ def test_dense_sampling_is_guided_euler_on_the_averaged_weights(run_dir, tmp_pat
 def test_each_setting_gives_another_video_in_another_file(run_dir, tmp_path):
     settings = ["sample.seed=0", "sample.seed=1", "sample.weights=model", "sample.guidance=1"]
     settings += ["sample.negative_prompt=blue", "sample.shift=3", "attention=dense"]
-    settings += ["attention=window", "sample.scheduler=linear_quadratic"]
+    settings += ["attention=window", "sample.scheduler=linear_quadratic", "trainer.precision=bf16"]
     videos = {one(run_dir, tmp_path, setting).tobytes() for setting in settings}
     assert len(videos) == len(read_dataset(tmp_path)) == len(settings)
+
+
+def test_exports_that_differ_only_in_their_weights_give_other_files(run_dir, tmp_path):
+    shared = [*RUN, f"data.cache={run_dir / 'cache'}", "attention=dense", "validation.every=0"]
+    for seed in 0, 1:
+        own = f"run.dir={tmp_path / str(seed)}", f"run.seed={seed}", "trainer.steps=1"
+        train(load_config([*shared, *own]), torch.device("cpu"))
+    for seed, precision in (0, "fp32"), (0, "bf16"), (1, "bf16"):
+        folder = export(tmp_path / str(seed), tmp_path / "x", f"export.precision={precision}")
+        sample(folder, tmp_path / "videos", "sample.prompt=a red circle")
+    assert len(read_dataset(tmp_path / "videos")) == 3
 
 
 def test_what_trained_dense_samples_dense(run_dir, tmp_path):
@@ -123,6 +135,13 @@ def test_any_prompt_comes_back_as_its_videos_caption(run_dir, tmp_path):
 def test_the_layout_of_vbench(run_dir, tmp_path):
     given = "sample.prompt=a dog, running", "sample.videos=2", "sample.layout=vbench"
     assert list(sample(run_dir, tmp_path, *given)) == [f"a dog, running-{n}.mp4" for n in (0, 1)]
+    assert list(sample(run_dir, tmp_path, *given, "sample.videos=3")) == ["a dog, running-2.mp4"]
+    for other in "sample.seed=1", "sample.weights=model":
+        with pytest.raises(UserError, match="from other weights, settings or seeds"):
+            sample(run_dir, tmp_path, *given, other)
+    for video in tmp_path.glob("*.mp4"):
+        video.unlink()
+    assert len(sample(run_dir, tmp_path, *given, "sample.seed=1")) == 2
 
 
 def test_data_and_context_ranks_give_the_same_videos(run_dir, tmp_path):

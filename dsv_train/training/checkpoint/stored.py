@@ -74,6 +74,9 @@ class Checkpoint:
                 if (name := f"{part}/{path.name}") not in self._sums:
                     raise self._damaged(f"{name} is not listed in {SUMS}")
 
+    def checksums(self, part: str) -> list[str]:
+        return [self._sums[name] for name in self._files([part])]
+
     def layout(self, part: str) -> dict[str, Tensor]:
         """The part's whole tensors on the meta device. Empty if the run had no such part."""
         if part not in self.parts:
