@@ -71,7 +71,7 @@ def view_query(run_dir: Path, config: ReportConfig) -> QueryView:
 
     frames = cache.codec(device).decode(clip.latents)[0].cpu().numpy()
     shape = SampledShape(channels, cache.text_dim, [(t, h, w)])
-    runner = load_trained(_AS_TRAINED, checkpoint, shape, Mesh(device))
+    runner = load_trained(_AS_TRAINED, checkpoint, shape, Mesh(device), keep_stages=True)
     t, h, w = (min(int(x * size), size - 1) for x, size in zip(config.query, grid, strict=True))
     views = view_heads(runner, clip, (t, h, w), blocks, heads)
     return QueryView(checkpoint.step, clip.names[0], frames, (t, h, w), views)

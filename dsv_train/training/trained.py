@@ -61,10 +61,13 @@ def sampled_shape(config: SampleConfig, source: Source) -> SampledShape:
     return SampledShape(codec["channels"], source.data["text_encoder"]["dim"], [shape])
 
 
-def load_trained(config: Config, source: Source, shape: SampledShape, mesh: Mesh) -> Runner:
+def load_trained(
+    config: Config, source: Source, shape: SampledShape, mesh: Mesh, keep_stages: bool = False
+) -> Runner:
     """The source's model and stages. `config` gives the layout, and may ask for other attention.
 
     It may also say where model.pretrained is now.
+    keep_stages: what trained dense stays dense, whatever `config` asks for.
     """
     saved = source.config
     if config.model.pretrained and saved.model.pretrained not in (None, str(source.path)):
@@ -87,7 +90,7 @@ def load_trained(config: Config, source: Source, shape: SampledShape, mesh: Mesh
         observer.projections = [x.to(mesh.device, copy=True) for x in source.projections()]
         stages.load_json(source.state["blocks"], source.state.get("guard"))
     asked = config.attention
-    if asked.kind == "dsv" and asked.density is None and asked.dispatch == "auto":
+    if keep_stages or (asked.kind == "dsv" and asked.density is None and asked.dispatch == "auto"):
         stages.restore(source.step, source.state["blocks"])
     else:
         stages.advance(source.step + 1)

@@ -94,6 +94,15 @@ def test_runs_side_by_side_in_one_file(run_dir, tmp_path):
     assert "No step has been recorded yet." in shown.texts
 
 
+def test_a_block_that_trained_dense_is_shown_dense(run_dir, tmp_path):
+    keys = "attention.dispatch=auto", "attention.mass=0.95", "validation.every=0"
+    train_here(tmp_path / "dense", run_dir / "cache", *keys, "attention.min_density=0")
+    last = rows_of(tmp_path / "dense")[-1]
+    assert last["sparse_blocks"] == 0 < last["predictor_loss"]
+    view = query.view_query(tmp_path / "dense", ReportConfig())
+    assert [head.kept for head in view.heads] == [None] * 4
+
+
 def test_a_run_with_nothing_yet_says_so(tmp_path):
     (tmp_path / "metrics.jsonl").touch()
     report.run(load_config([f"run.dir={tmp_path}"]))
