@@ -67,7 +67,7 @@ def write_export(checkpoint: Checkpoint, config: ExportConfig, folder: Path) -> 
 
 def _manifest(checkpoint: Checkpoint, part: str) -> dict[str, Any]:
     """What `dsv sample` needs. An export gets shared, so nothing of the training data is in it."""
-    state = checkpoint.state
+    state, base = checkpoint.state, checkpoint.state.get("pretrained", {})
     return {
         "format_version": FORMAT_VERSION,
         "written_by": __version__,
@@ -75,7 +75,7 @@ def _manifest(checkpoint: Checkpoint, part: str) -> dict[str, Any]:
         "weights": part,
         "config": {section: state["config"][section] for section in _SECTIONS},
         "data": {key: checkpoint.data.get(key) for key in _DATA_KEYS},
-        "pretrained": {"id": state["pretrained"]["id"]} if "pretrained" in state else {},
+        "pretrained": {key: base[key] for key in ("id", "folder") if key in base},
         "blocks": state["blocks"],
         "guard": state.get("guard"),
     }

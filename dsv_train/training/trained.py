@@ -70,8 +70,9 @@ def load_trained(
     keep_stages: what trained dense stays dense, whatever `config` asks for.
     """
     saved = source.config
-    if config.model.pretrained and saved.model.pretrained not in (None, str(source.path)):
-        saved = replace(saved, model=replace(saved.model, pretrained=config.model.pretrained))
+    if saved.model.pretrained not in (None, str(source.path)):
+        pretrained = config.model.pretrained or _where_trained(source)
+        saved = replace(saved, model=replace(saved.model, pretrained=pretrained))
     passes = replace(
         saved.trainer,
         global_batch=mesh.data_ranks,
@@ -95,6 +96,12 @@ def load_trained(
     else:
         stages.advance(source.step + 1)
     return runner
+
+
+def _where_trained(source: Source) -> str | None:
+    """The saved model.pretrained may be relative to another working directory."""
+    folder = source.state.get("pretrained", {}).get("folder")
+    return folder if folder and Path(folder).is_dir() else source.config.model.pretrained
 
 
 def sampling_attention(asked: AttentionConfig, trained: AttentionConfig) -> AttentionConfig:

@@ -14,7 +14,7 @@ from dsv_train import UserError, sparsify_pipeline
 from dsv_train.data import read_dataset, read_video
 from tests.evaluation.test_sample_command import one
 from tests.exporting.exports import export
-from tests.wan.pipelines import load_pipeline, make_transformer
+from tests.wan.pipelines import load_pipeline, make_transformer, train_wan
 
 SHORT = "sample.frames=5"
 
@@ -84,3 +84,13 @@ def test_the_vae_tiles_when_asked(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(AutoencoderKLWan, "enable_tiling", enable)
     one(run_dir, tmp_path, "sample.frames=1", "data.vae_tiling=true")
     enable.assert_called_once()
+
+
+def test_a_relative_pretrained_folder_is_found_from_elsewhere(t2v, clips, tmp_path, monkeypatch):
+    monkeypatch.chdir(t2v.parent)
+    keys = "model.lora_rank=2", "trainer.steps=1", "validation.every=0"
+    run_dir = train_wan(t2v.name, clips, tmp_path / "run", *keys, f"data.cache={tmp_path / 'c'}")
+    expected = one(run_dir, tmp_path / "here", "sample.frames=1")
+    monkeypatch.chdir(tmp_path)
+    for source in run_dir, export(run_dir, tmp_path / "x"):
+        assert np.array_equal(one(source, tmp_path / "there", "sample.frames=1"), expected)

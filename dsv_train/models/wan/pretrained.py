@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from dsv_train.models.signature import SIGNATURE_ROWS, signature
@@ -18,6 +19,7 @@ class Pretrained:
         self.name = name
         folder, self.architecture = find_folder(name)
         self.weights = WeightFiles(folder, WEIGHTS)
+        self._folder = str(folder.resolve()) if Path(name).expanduser().exists() else None
 
     @cached_property
     def id(self) -> str:
@@ -36,4 +38,9 @@ class Pretrained:
         """JSON. With it, a checkpoint can be exported where these files are not at hand."""
         names = query_weight_names(self.architecture["num_layers"])
         corners = signature(self.weights.read(name, SIGNATURE_ROWS) for name in names)
-        return {"id": self.id, "config": self.architecture.config, "signature": corners.tolist()}
+        return {
+            "id": self.id,
+            "config": self.architecture.config,
+            "signature": corners.tolist(),
+            "folder": self._folder,
+        }
