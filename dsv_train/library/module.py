@@ -132,9 +132,10 @@ class DSVAttention(nn.Module):
                 "dsv_train.update_predictors(model) after each optimiser step.",
                 stacklevel=1,
             )
-        if self._passes == 1 and is_observed(self._config, self._steps + 1):
+        if self._passes == 1 and len(q) and is_observed(self._config, self._steps + 1):
             generator = torch.Generator().manual_seed(self._steps)
-            sample = draw_sample(self._config, q.shape[2], 0, None, generator, q.device)
+            with torch.device("cpu"):  # Whatever the default is, as it is the generator's.
+                sample = draw_sample(self._config, q.shape[2], 0, None, generator, q.device)
             self._seen = observe(q[0], k[0], self.projection, sample, self._config, RankGroup())
 
     def _update(self) -> None:
@@ -151,17 +152,23 @@ class DSVAttention(nn.Module):
             sparse = hindrance(self._config, self._steps + 2, state, 0, _NO_LIMIT) is None
             self.predictor_loss.fill_(state.predictor_loss or 0)
             self.profiles.copy_(torch.from_numpy(state.profiles))
-            self.densities.copy_(torch.from_numpy(head_densities(self._config, state.profiles)))
+            self._set_densities()
         self.steps.fill_(self._steps + 1)
         self.sparse.fill_(sparse)
         self._begin_step(self._steps + 1, sparse)
 
+    def _set_densities(self) -> None:
+        profiles = self.profiles.cpu().double().numpy()
+        self.densities.copy_(torch.from_numpy(head_densities(self._config, profiles)))
+
+    @torch.inference_mode(False)
     def _fit(self, statistics: ScoreStatistics) -> float:
         predictors = self._new_predictors(self.projection.device)
         live = predictors.tensors()
         for name, buffer in _PREDICTOR_BUFFERS.items():
             live[name].copy_(self.get_buffer(buffer))
-        statistics = ScoreStatistics(*(x[None] for x in statistics))
+        # Autograd refuses what a pass under inference mode made, but not a copy of it.
+        statistics = ScoreStatistics(*(x[None].clone() for x in statistics))
         with torch.enable_grad(), torch.autocast(self.projection.device.type, enabled=False):
             predictors.start_from(statistics)
             loss = predictors.fit(statistics)
@@ -217,8 +224,10 @@ def update_predictors(model: nn.Module) -> dict[str, float]:
             f"This {type(model).__name__} holds no DSVAttention. Make each one an attribute of its "
             "layer, and pass the whole model."
         )
-    for layer in layers:
-        layer._update()
+    # The predictors' host-side work is on the CPU, whatever the caller's default device.
+    with torch.device("cpu"):
+        for layer in layers:
+            layer._update()
     skipped = [1 - float(layer.densities.mean()) for layer in layers if layer._is_sparse]
     return {
         "sparse_blocks": len(skipped),
@@ -230,3 +239,5 @@ def update_predictors(model: nn.Module) -> dict[str, float]:
 def _after_loading(module: DSVAttention, _incompatible_keys: object) -> None:
     if not module.steps.is_meta:
         module._begin_step(int(module.steps), bool(module.sparse))
+        if module.predictor_step:
+            module._set_densities()  # The saved module may have had another `density`.

@@ -21,10 +21,12 @@ def attend_in_order(
     """Call `attend` on [B, H, S, D] tensors in the compact order, and restore its output's."""
     if grid is None:
         return attend(q, k, v)
-    if len(grid) != 3 or min(grid) < 1 or grid[0] * grid[1] * grid[2] != q.shape[2]:
+    whole = not any(isinstance(n, float) for n in grid)
+    if len(grid) != 3 or not whole or min(grid) < 1 or grid[0] * grid[1] * grid[2] != q.shape[2]:
         raise UserError(
             f"grid={tuple(grid)} does not hold the {q.shape[2]} tokens of q. Give the tokens along "
-            "time, height and width, after patching. Leave it out if some tokens are text."
+            "time, height and width, after patching, as integers. Leave it out if some tokens "
+            "are text."
         )
     order, inverse = _order_op(grid[0], grid[1], grid[2], q.detach())
     return attend(*(x.index_select(2, order) for x in (q, k, v))).index_select(2, inverse)

@@ -1,6 +1,7 @@
 import copy
 import re
 import runpy
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -168,6 +169,33 @@ def test_nothing_is_learnt_from_a_pass_that_is_not_finite():
     assert train(layer, range(2))[-1]["sparse_blocks"] == 1
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.device, "meta")])
+@pytest.mark.parametrize("around_update", [False, True])
+def test_it_learns_alike_in_inference_mode_and_under_another_default_device(mode, around_update):
+    plain, layer, x = Layer(), Layer(), clip(0)
+    for _ in range(2):
+        plain(x)
+        with mode():
+            layer(x)
+        with mode() if around_update else nullcontext():
+            figures = update_predictors(layer)
+        assert figures == update_predictors(plain)
+    assert train(layer, [1]) == train(plain, [1])
+
+
+def test_loaded_state_runs_at_the_density_of_the_module_that_loads_it():
+    trained, all_keys = Layer(), Layer(density=1)
+    assert train(trained, range(2))[-1]["sparse_blocks"] == 1
+    all_keys.load_state_dict(trained.state_dict())
+    torch.testing.assert_close(all_keys.eval()(clip(5)), all_keys(clip(5), dense=True))
+
+
+def test_an_empty_batch_passes():
+    layer = Layer()
+    assert layer(clip(0)[:0]).shape == (0, 2, TOKENS, 32)
+    assert update_predictors(layer)["predictor_loss"] == 0
+
+
 def test_a_forgotten_update_is_pointed_out(monkeypatch):
     monkeypatch.setattr(module, "_PASSES_BEFORE_WARNING", 2)
     layer = Layer()
@@ -179,6 +207,8 @@ def test_a_forgotten_update_is_pointed_out(monkeypatch):
 def test_mistakes_are_named():
     with pytest.raises(UserError, match="made for 2 heads of size 32"):
         DSVAttention(2, 32)(*torch.zeros(3, 1, 100, 2, 32))
+    with pytest.raises(UserError, match="as integers"):
+        DSVAttention(2, 32)(*torch.zeros(3, 1, 2, 100, 32), (1, 10, 20 / 2))
     with pytest.raises(UserError, match="head_size=8"):
         DSVAttention(2, 8)
     with pytest.raises(UserError, match="holds no DSVAttention"):
