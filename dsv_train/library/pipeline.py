@@ -40,6 +40,7 @@ def sparsify_pipeline(
         _load_lora(pipeline, folder)
     elif load_weights:
         _load_weights(transformer, folder)
+        _unload_lora(pipeline)
     set_sparse_processors(transformer, predictors, densities)
 
 
@@ -126,8 +127,18 @@ def _load_lora(pipeline: Any, folder: Path) -> None:
     loaded = getattr(pipeline.transformer.blocks[0].attn1.to_q, "lora_B", {})
     if any(torch.equal(layer.weight, stored.to(layer.weight)) for layer in loaded.values()):
         return
-    if _ADAPTER in loaded:
-        pipeline.delete_adapters(_ADAPTER)
+    if getattr(pipeline.transformer.blocks[0].attn1, "fused_projections", False):
+        raise UserError(
+            "The transformer's projections are fused, so they would pass the LoRA by. Call "
+            "pipeline.transformer.unfuse_qkv_projections() first."
+        )
+    _unload_lora(pipeline)
     pipeline.load_lora_weights(
         str(folder), weight_name=f"{LORA_WEIGHTS}.safetensors", adapter_name=_ADAPTER
     )
+
+
+def _unload_lora(pipeline: Any) -> None:
+    """That of an earlier call, which would act on top of this export."""
+    if _ADAPTER in getattr(pipeline.transformer.blocks[0].attn1.to_q, "lora_B", {}):
+        pipeline.delete_adapters(_ADAPTER)

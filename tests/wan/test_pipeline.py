@@ -61,6 +61,20 @@ def test_a_lora_that_is_loaded_already_is_not_doubled(runs, exports, t2v):
     torch.testing.assert_close(output(pipeline), velocity_of(runs("lora"), sample_inputs()))
 
 
+def test_full_weights_replace_the_lora_of_an_earlier_call(runs, exports, t2v):
+    pipeline = load_pipeline(t2v)
+    for kind in "lora", "full":
+        sparsify_pipeline(pipeline, exports[kind])
+    torch.testing.assert_close(output(pipeline), velocity_of(runs("full"), sample_inputs()))
+
+
+def test_a_lora_is_refused_where_fused_projections_would_pass_it_by(exports, t2v):
+    pipeline = load_pipeline(t2v)
+    pipeline.transformer.fuse_qkv_projections()
+    with pytest.raises(UserError, match="unfuse_qkv_projections"):
+        sparsify_pipeline(pipeline, exports["lora"])
+
+
 def test_the_predictors_alone_leave_the_weights_and_can_be_undone(exports, t2v):
     pipeline = load_pipeline(t2v)
     weights = {name: x.clone() for name, x in pipeline.transformer.state_dict().items()}
