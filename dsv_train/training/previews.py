@@ -34,6 +34,8 @@ def write_previews(trainer: Trainer, cache: LatentCache) -> None:
     with torch.compiler.set_stance("force_eager"):
         for request, latents in sample_latents(trainer, _requests(trainer, cache), config.sample):
             try:
+                if not latents.isfinite().all():
+                    raise ValueError("its values are not finite")
                 frames = codec().decode(latents)[0].cpu().numpy()
                 folder.mkdir(parents=True, exist_ok=True)
                 write_video(folder / request.name, frames, config.sample.fps or cache.fps)

@@ -209,3 +209,10 @@ def test_lost_videos_cost_the_run_nothing(run_dir, tmp_path, monkeypatch):
     assert train(load_config([*settings, "validation.videos_every=1"]), torch.device("cpu")) == 0
     assert not list(tmp_path.glob("validation/*/*.mp4"))
     assert rows_of(tmp_path) == rows_of(run_dir)
+
+
+def test_a_video_that_is_not_finite_is_not_written(run_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr("dsv_train.training.sampling.denoise", lambda _, x, *rest: x * torch.nan)
+    settings = [*RUN, f"run.dir={tmp_path}", f"data.cache={run_dir / 'cache'}", "trainer.steps=1"]
+    assert train(load_config(settings), torch.device("cpu")) == 0
+    assert not list(tmp_path.glob("validation/*/*.mp4"))
