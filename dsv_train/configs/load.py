@@ -145,7 +145,8 @@ def _with_value(typed: Any, key: str, value: str, hint: Any) -> Any:
 def _unquote(value: str) -> str:
     """Accept the inner quotes that Hydra users add by habit."""
     quoted = len(value) >= 2 and value[0] == value[-1] and value[0] in "'\""
-    return value[1:-1] if quoted else value
+    # Two quotations, one at each end, are part of the text.
+    return value[1:-1] if quoted and value[0] not in value[1:-1] else value
 
 
 def _expand_home(path: str) -> str:

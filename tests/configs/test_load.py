@@ -115,3 +115,8 @@ def test_a_bad_override_names_the_key_and_the_fix(override, fix):
 def test_a_window_needs_a_density():
     with pytest.raises(UserError, match=r"attention\.density=0\.125"):
         load_config(["attention=window", "attention.density=null"])
+
+
+def test_a_prompt_keeps_the_quotations_at_its_ends():
+    prompt = '"Stop", says a sign, then "Go"'
+    assert load_config([f"sample.prompt={prompt}"]).sample.prompt == prompt
