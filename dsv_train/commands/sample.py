@@ -15,6 +15,7 @@ from dsv_train.errors import UserError
 from dsv_train.evaluation import videos
 from dsv_train.parallel.mesh import Mesh, build_mesh
 from dsv_train.parallel.process import process_group
+from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.training import trained
 from dsv_train.training.conditions import Encoders, check_image
 from dsv_train.training.peers import Peers
@@ -36,6 +37,7 @@ def run(config: Config) -> None:
         source = _open_source(config, peers)
         shape = trained.sampled_shape(config.sample, source)
         check_image(config.sample, source)
+        _warn_of_unused_keys(config.attention, source.config.attention)
         settings = trained.fingerprint(config, source)
         wanted = _name_videos(config.sample, prompts, settings)
         try:
@@ -83,6 +85,16 @@ def _open_source(config: Config, peers: Peers) -> trained.Source:
         return trained.open_source(path, peers)
     except (UserError, OSError) as error:
         raise UserError(f"{key}={path} has no model to sample. {error}") from None
+
+
+def _warn_of_unused_keys(asked: AttentionConfig, saved: AttentionConfig) -> None:
+    used, usual = trained.sampling_attention(asked, saved), AttentionConfig()
+    for name, value in vars(asked).items():
+        if asked.kind == "dsv" and value not in (getattr(used, name), getattr(usual, name)):
+            logger.warning(
+                "attention.%s=%s has no effect: the model samples with %s, as it was trained.",
+                *(name, value, getattr(used, name)),
+            )
 
 
 def _name_videos(config: SampleConfig, prompts: list[str], settings: str) -> Wanted:

@@ -115,6 +115,14 @@ def test_the_dispatcher_counts_the_indices_of_one_block(run_dir, tmp_path, monke
     assert selections_held == 1
 
 
+def test_attention_keys_that_have_no_effect_are_pointed_out(run_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "logger", Mock())
+    keys = "attention.tile_size=1", "attention.density=0.5", "attention.mass=0.4"
+    one(run_dir, tmp_path, *keys)
+    (warning,) = command.logger.warning.call_args_list
+    assert warning.args[1:] == ("tile_size", 1, 64)
+
+
 def test_any_prompt_comes_back_as_its_videos_caption(run_dir, tmp_path):
     (tmp_path / "prompts.txt").write_text("é first\r\n\r\n!!!\r\n", encoding="utf-16")
     given = (f"sample.prompt={AWKWARD}", f"sample.prompts={tmp_path / 'prompts.txt'}")
