@@ -47,7 +47,13 @@ def load_extractor(name: str, device: torch.device) -> Extractor:
     """name: a transformers image model, or a `module:function` from a device to an extractor."""
     with loading("evaluate.extractor", name):
         if re.fullmatch(r"[\w.]+:[\w.]+", name):
-            return pkgutil.resolve_name(name)(device)
+            extractor = pkgutil.resolve_name(name)(device)
+            if not callable(extractor):
+                raise UserError(
+                    f"evaluate.extractor={name} returned a {type(extractor).__name__}. Given a "
+                    "device, it must return a function from clips to their features."
+                )
+            return extractor
         return _frame_by_frame(name, device)
 
 

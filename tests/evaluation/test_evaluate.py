@@ -142,6 +142,7 @@ def test_a_broken_sample_is_not_passed_over(name, folder):
         (["evaluate.frames=10"], r"Set evaluate\.frames=9"),
         (["evaluate.frames=8", "evaluate.i3d={}"], "I3D needs 9"),
         (["evaluate.extractor=null"], "nothing to measure"),
+        (["evaluate.extractor=builtins:str"], "must return a function"),
         (["evaluate.extractor=no_such_module:f"], "No module named 'no_such_module'.*PYTHONPATH"),
         (["evaluate.clip_model={}"], "has no captions"),
     ],
