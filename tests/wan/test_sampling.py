@@ -86,10 +86,12 @@ def test_the_vae_tiles_when_asked(runs, tmp_path, monkeypatch):
     enable.assert_called_once()
 
 
-def test_a_relative_pretrained_folder_is_found_from_elsewhere(t2v, clips, tmp_path, monkeypatch):
+def test_a_relative_pretrained_folder_is_found_from_afar(runs, t2v, clips, tmp_path, monkeypatch):
+    runs("lora")
+    cache = shutil.copytree(f"{t2v}.cache", tmp_path / "cache")
     monkeypatch.chdir(t2v.parent)
     keys = "model.lora_rank=2", "trainer.steps=1", "validation.every=0"
-    run_dir = train_wan(t2v.name, clips, tmp_path / "run", *keys, f"data.cache={tmp_path / 'c'}")
+    run_dir = train_wan(t2v.name, clips, tmp_path / "run", *keys, f"data.cache={cache}")
     expected = one(run_dir, tmp_path / "here", "sample.frames=1")
     monkeypatch.chdir(tmp_path)
     for source in run_dir, export(run_dir, tmp_path / "x"):
