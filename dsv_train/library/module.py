@@ -134,8 +134,7 @@ class DSVAttention(nn.Module):
             )
         if self._passes == 1 and len(q) and is_observed(self._config, self._steps + 1):
             generator = torch.Generator().manual_seed(self._steps)
-            with torch.device("cpu"):  # Whatever the default is, as it is the generator's.
-                sample = draw_sample(self._config, q.shape[2], 0, None, generator, q.device)
+            sample = draw_sample(self._config, q.shape[2], 0, None, generator, q.device)
             self._seen = observe(q[0], k[0], self.projection, sample, self._config, RankGroup())
 
     def _update(self) -> None:

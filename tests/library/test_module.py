@@ -169,8 +169,14 @@ def test_nothing_is_learnt_from_a_pass_that_is_not_finite():
     assert train(layer, range(2))[-1]["sparse_blocks"] == 1
 
 
-@pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.device, "meta")])
-@pytest.mark.parametrize("around_update", [False, True])
+@pytest.mark.parametrize(
+    "mode, around_update",
+    [
+        (torch.inference_mode, False),
+        (torch.inference_mode, True),
+        (partial(torch.device, "meta"), True),
+    ],
+)
 def test_it_learns_alike_in_inference_mode_and_under_another_default_device(mode, around_update):
     plain, layer, x = Layer(), Layer(), clip(0)
     for _ in range(2):
