@@ -13,7 +13,14 @@ from dsv_train.kernels.selection import count_runs
 from dsv_train.sparsity.budgets import Budget, budget
 from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.sparsity.guard import DENSE, GuardState, steered
-from dsv_train.sparsity.schedule import BlockState, DensityLimit, Hindrance, absorb, hindrance
+from dsv_train.sparsity.schedule import (
+    BlockState,
+    DensityLimit,
+    Hindrance,
+    absorb,
+    hindrance,
+    in_warm_up,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +56,7 @@ class Stages:
 
     def is_resting(self, step: int) -> bool:
         """Whether the predictors have stopped, so that the run costs no more than a dense one."""
-        return self.futile and step > max(1, self.config.warmup_steps)
+        return self.futile and not in_warm_up(self.config, step)
 
     def advance(self, step: int) -> None:
         """Settle every block's stage for this step."""
@@ -77,7 +84,7 @@ class Stages:
         if self.config.kind == "dense":
             return
         # A run that ended with its warm-up has given no block its chance.
-        untried = step <= max(1, self.config.warmup_steps)
+        untried = in_warm_up(self.config, step)
         for block, state in enumerate(self.states):
             may = untried or saved[block]["sparse"]
             self.states[block] = replace(state, sparse=may and not self._hindrance(step + 1, block))

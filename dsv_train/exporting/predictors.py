@@ -1,6 +1,5 @@
 """A checkpoint's predictors, and the budgets that its blocks had come to."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,20 +13,18 @@ from dsv_train.models.signature import signature
 from dsv_train.models.wan.folder import PREFIX, Architecture
 from dsv_train.models.wan.pretrained import query_weight_names
 from dsv_train.sparsity.budgets import head_densities
-from dsv_train.sparsity.schedule import DensityLimit, hindrance
+from dsv_train.sparsity.schedule import NO_LIMIT, hindrance, in_warm_up
 from dsv_train.training.checkpoint import Checkpoint
-
-_NO_LIMIT = DensityLimit(math.inf, "")
 
 
 def collect_predictors(checkpoint: Checkpoint, part: str) -> PredictorFile:
     config, step = checkpoint.config, checkpoint.step + 1
     # Densities do not depend on a clip's length, so any will do.
-    stages = Stages(config.attention, config.model.blocks, config.model.heads, {1: _NO_LIMIT})
+    stages = Stages(config.attention, config.model.blocks, config.model.heads, {1: NO_LIMIT})
     stages.load_json(checkpoint.state["blocks"], checkpoint.state.get("guard"))
-    ready = [hindrance(config.attention, step, s, 0, _NO_LIMIT) is None for s in stages.states]
+    ready = [hindrance(config.attention, step, s, 0, NO_LIMIT) is None for s in stages.states]
     sparse = [state.sparse for state in stages.states]
-    if checkpoint.step <= max(1, config.attention.warmup_steps):
+    if in_warm_up(config.attention, checkpoint.step):
         # The run ended with its warm-up, so no block has had its chance yet.
         sparse = ready
     densities = np.stack([head_densities(stages.config, s.profiles) for s in stages.states])

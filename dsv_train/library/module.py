@@ -1,6 +1,5 @@
 """DSV attention as a module that brings its own predictor, profile and schedule."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,10 +20,9 @@ from dsv_train.sparsity.budgets import PROFILE_DENSITIES, head_densities
 from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.sparsity.predictor import Predictors, ScoreStatistics
 from dsv_train.sparsity.profiler import Observation, draw_sample, observe
-from dsv_train.sparsity.schedule import BlockState, DensityLimit, absorb, hindrance, is_observed
+from dsv_train.sparsity.schedule import NO_LIMIT, BlockState, absorb, hindrance, is_observed
 
 _RANK = 16
-_NO_LIMIT = DensityLimit(math.inf, "")
 _PASSES_BEFORE_WARNING = 1000
 _PREDICTOR_BUFFERS = {
     name: f"predictor_{name}" for name in ("weights", "gain", "step", "exp_avg", "exp_avg_sq")
@@ -148,7 +146,7 @@ class DSVAttention(nn.Module):
             if all(x.isfinite().all() for x in (*seen.statistics, seen.kept_mass)):
                 kept_mass = seen.kept_mass.cpu().double().numpy()
                 state = absorb(state, self._fit(seen.statistics), kept_mass)
-            sparse = hindrance(self._config, self._steps + 2, state, 0, _NO_LIMIT) is None
+            sparse = hindrance(self._config, self._steps + 2, state, 0, NO_LIMIT) is None
             self.predictor_loss.fill_(state.predictor_loss or 0)
             self.profiles.copy_(torch.from_numpy(state.profiles))
             self._set_densities()

@@ -14,7 +14,7 @@ from dsv_train.parallel.cost import Demand
 from dsv_train.parallel.planner import read_remote_shares
 from dsv_train.sparsity.budgets import budget
 from dsv_train.sparsity.guard import steered
-from dsv_train.sparsity.schedule import BlockState, DensityLimit
+from dsv_train.sparsity.schedule import NO_LIMIT, BlockState
 from dsv_train.training.checkpoint import open_checkpoint
 
 
@@ -67,8 +67,7 @@ def read_profile(path: Path) -> Profile:
     except UserError as error:
         raise UserError(f"plan.profile: {error}") from error
     config = checkpoint.config
-    limits = {1: DensityLimit(math.inf, "")}
-    stages = Stages(config.attention, config.model.blocks, config.model.heads, limits)
+    stages = Stages(config.attention, config.model.blocks, config.model.heads, {1: NO_LIMIT})
     stages.load_json(checkpoint.state["blocks"])
     if all(state.predictor_loss is None for state in stages.states):
         raise UserError(

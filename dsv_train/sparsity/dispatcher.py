@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import time
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from dsv_train.kernels.attention import sparse_attention
 from dsv_train.kernels.select import select_tiles
 from dsv_train.kernels.selection import count_runs
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.schedule import DensityLimit
+from dsv_train.sparsity.schedule import NO_LIMIT, DensityLimit
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ def density_limits(
 ) -> dict[int, DensityLimit]:
     """For each clip length. selections_held: the blocks that keep their indices for backward."""
     if config.dispatch == "always" or config.kind == "dense":
-        fixed = DensityLimit(math.inf, "")
+        fixed = NO_LIMIT
     elif device.type != "cuda":
         fixed = DensityLimit(_CPU_DENSITY, "above it dense attention is the faster on a CPU")
     elif all(work.tokens * work.heads * work.head_size < _TRIAL_VALUES for work in works):

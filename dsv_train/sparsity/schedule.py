@@ -1,5 +1,6 @@
 """When a block is dense and when it is sparse (DSV section 4.2). Pure functions of numbers."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -32,6 +33,9 @@ class DensityLimit(NamedTuple):
     cause: str
 
 
+NO_LIMIT = DensityLimit(math.inf, "")
+
+
 class Hindrance(NamedTuple):
     """Why a block is dense. The kind stays the same while the figures in the text move."""
 
@@ -51,9 +55,14 @@ def absorb(state: BlockState, loss: float, profiles: np.ndarray, weight: float =
     )
 
 
+def in_warm_up(config: AttentionConfig, step: int) -> bool:
+    """Predictors get a first step even without a warm-up, since they must be measured."""
+    return step <= max(1, config.warmup_steps)
+
+
 def is_observed(config: AttentionConfig, step: int) -> bool:
     """Whether the predictors and the profiler see this step, counted from 1."""
-    return step <= max(1, config.warmup_steps) or step % config.observe_every == 0
+    return in_warm_up(config, step) or step % config.observe_every == 0
 
 
 def hindrance(
