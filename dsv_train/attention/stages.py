@@ -39,6 +39,7 @@ class Stages:
         self._asked, self.limits, self.longest = config, limits, max(limits)
         self.config = config  # As in force: with the guard's density, if it steers.
         self.guard = GuardState()
+        self._budgets: dict[tuple[int, int], Budget] = {}
         self._hindrances: list[Hindrance | None] = [None] * blocks
         self.states = [BlockState.unobserved(heads)] * blocks
         self._set_states(self.states)
@@ -99,7 +100,7 @@ class Stages:
 
         `DENSE` makes every block dense, whether or not the guard steers.
         """
-        guard, states = self.guard, self.states
+        guard, states, config, budgets = self.guard, self.states, self.config, self._budgets
         try:
             self.set_guard(replace(guard, density=density))
             self.states = [
@@ -108,8 +109,7 @@ class Stages:
             ]
             yield
         finally:
-            self.states = states
-            self.set_guard(guard)
+            self.guard, self.states, self.config, self._budgets = guard, states, config, budgets
 
     def mean_density(self, tokens: int) -> float:
         """Over all blocks, in a clip of this length."""
@@ -178,7 +178,7 @@ class Stages:
 
     def _set_states(self, states: list[BlockState]) -> None:
         self.states = states
-        self._budgets: dict[tuple[int, int], Budget] = {}
+        self._budgets = {}
         if self._asked.is_steered:
             profiles = np.concatenate([state.profiles for state in states])
             self.config = steered(self._asked, self.guard.density or DENSE, profiles)
