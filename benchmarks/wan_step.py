@@ -15,7 +15,6 @@ import math
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -26,6 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from dsv_train.benchmark.steps import RandomData
 from dsv_train.configs.load import load_config
 from dsv_train.configs.schema import Config
 from dsv_train.data import Batch
@@ -39,18 +39,6 @@ from dsv_train.training.trainer import build_trainer, compute_dtype
 WAN_1_3B = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
 TINY = {"num_layers": 2, "num_attention_heads": 1, "ffn_dim": 32}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-@dataclass(frozen=True)
-class Clips:
-    shapes: tuple[tuple[int, int, int], ...]
-    latent_channels: int = 16
-    text_dim: int = 4096
-
-    def batch(self) -> Batch:
-        latents = torch.randn(1, self.latent_channels, *self.shapes[0], device=DEVICE)
-        text = torch.randn(1, WAN_TEXT_TOKENS, self.text_dim, device=DEVICE)
-        return Batch(latents, text, text.new_ones(text.shape[:2], dtype=torch.bool), [0], ["clip"])
 
 
 def seconds(step: Callable[[], object]) -> float:
@@ -101,7 +89,7 @@ def time_stock(config: Config, batch: Batch, repeats: int) -> dict[str, Any]:
     return figures | {"first_step": first, "losses": losses, "attention": backend.name}
 
 
-def time_dsv(config: Config, clips: Clips, batch: Batch, repeats: int) -> dict[str, Any]:
+def time_dsv(config: Config, clips: RandomData, batch: Batch, repeats: int) -> dict[str, Any]:
     trainer, model = build_trainer(config, Mesh(DEVICE), clips), config.model
     every = config.attention.observe_every
     # As after the warm-up, to spare the dense steps and their compilation.
@@ -162,7 +150,8 @@ def main() -> None:
     shape = TINY if args.tiny else WAN_1_3B
     blocks = args.blocks or shape["num_layers"]
     frames, height, width = args.size
-    clips = Clips(((1 + (frames - 1) // 4, height // 8, width // 8),))
+    cells = (1 + (frames - 1) // 4, height // 8, width // 8)
+    clips = RandomData((cells,), text_tokens=WAN_TEXT_TOKENS)
     setup = {
         "device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU",
         "software": f"torch {torch.__version__}, diffusers {diffusers.__version__}",
@@ -178,7 +167,7 @@ def main() -> None:
         keys += ["trainer.global_batch=1", "trainer.compile=true"]
         keys += [f"trainer.recompute={args.recompute}", f"attention.density={args.density}"]
         keys += ["attention.warmup_steps=0", "attention.threshold=1e9", "attention.dispatch=always"]
-        config, batch = load_config(keys), clips.batch()
+        config, batch = load_config(keys), clips.batch(DEVICE)
         for name, measure in (
             ("dsv", lambda: time_dsv(config, clips, batch, args.repeats)),
             ("stock", lambda: time_stock(config, batch, args.repeats)),

@@ -21,23 +21,23 @@ from dsv_train.training.sampling import Request, guided_flow
 from dsv_train.training.step import train_step
 from dsv_train.training.trainer import Trainer, build_trainer
 
-_TEXT_TOKENS = 128
 _SECONDS_OF_STEPS = 1.0
 _DENSE = AttentionConfig(kind="dense")
 
 
 @dataclass(frozen=True)
-class _RandomData:
+class RandomData:
     """Sized like Wan's VAE and T5-XXL."""
 
     shapes: tuple[tuple[int, int, int], ...]
     latent_channels: int = 16
     text_dim: int = 4096
+    text_tokens: int = 128
 
     def batch(self, device: torch.device) -> Batch:
         latents = torch.randn(1, self.latent_channels, *self.shapes[0], device=device)
-        text = torch.randn(1, _TEXT_TOKENS, self.text_dim, device=device)
-        mask = torch.ones(1, _TEXT_TOKENS, dtype=torch.bool, device=device)
+        text = torch.randn(1, self.text_tokens, self.text_dim, device=device)
+        mask = torch.ones(1, self.text_tokens, dtype=torch.bool, device=device)
         return Batch(latents, text, mask, [0], ["random"])
 
 
@@ -143,7 +143,7 @@ def _build(config: Config, tokens: int, device: torch.device) -> tuple[Trainer, 
     )
     one_clip = replace(config.trainer, global_batch=1, micro_batch=1, steps=10**9)
     t, h, w = (count * size for count, size in zip(grid, model.patch, strict=True))
-    data = _RandomData(((t, h, w),))
+    data = RandomData(((t, h, w),))
     trainer = build_trainer(replace(config, model=model, trainer=one_clip), Mesh(device), data)
 
     # A new model is full of zeros, on which a GPU draws less power and so runs faster.
