@@ -7,6 +7,9 @@ from torch import Tensor, nn
 from dsv_train.models.config import ModelConfig
 from dsv_train.models.positions import rotate
 
+_TEXT_PROGRAMS = 128  # About one for each of a GPU's multiprocessors.
+_LEAST_PART = 1024
+
 
 def rms_norm(x: Tensor, gain: Tensor | None = None) -> Tensor:
     """Keeps x's dtype whatever autocast and the gain's dtype would make of it."""
@@ -16,6 +19,23 @@ def rms_norm(x: Tensor, gain: Tensor | None = None) -> Tensor:
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, rms_norm(x), 1 + scale)
+
+
+def attend_to_text(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """q: [B, S, H, D], as is the result. k, v: [B, L, H, D]. mask: [B, L].
+
+    A GPU shares the backward pass out by clip, head and block of keys, and a caption is about one
+    block. So a long clip's queries go in parts, each passing for a clip.
+    """
+    batch, tokens, heads, _ = q.shape
+    parts = max(1, min(_TEXT_PROGRAMS // (batch * heads), tokens // _LEAST_PART))
+    if parts > 1:
+        q = F.pad(q, (0, 0, 0, 0, 0, -tokens % parts)).unflatten(1, (parts, -1)).flatten(0, 1)
+        k, v, mask = (x.repeat_interleave(parts, dim=0) for x in (k, v, mask))
+    mixed = F.scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask[:, None, None]
+    )
+    return mixed.transpose(1, 2).unflatten(0, (batch, parts)).flatten(1, 2)[:, :tokens]
 
 
 class FullAttention(nn.Module):
@@ -62,10 +82,7 @@ class CrossAttention(nn.Module):
         q = self.q(rms_norm(x, self.input_gain)).unflatten(2, (self.heads, -1))
         k, v = self.kv(text).unflatten(2, (2, self.heads, -1)).unbind(2)
         q, k = rms_norm(q, self.q_gain), rms_norm(k, self.k_gain)
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), text_mask[:, None, None]
-        )
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(attend_to_text(q, k, v, text_mask).flatten(2))
 
 
 class SwiGLU(nn.Module):
