@@ -14,6 +14,7 @@ from dsv_train.attention.selectors import (
     PredictedSelector,
     Selector,
     WindowSelector,
+    clip_geometry,
 )
 from dsv_train.attention.stages import Stages
 from dsv_train.models.config import ModelConfig
@@ -24,7 +25,7 @@ from dsv_train.parallel.mesh import Mesh
 from dsv_train.parallel.plan import token_bounds
 from dsv_train.sparsity.budgets import budget
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.groups import group_centres, nearest_tiles
+from dsv_train.sparsity.groups import nearest_tiles
 from dsv_train.sparsity.profiler import draw_sample
 from dsv_train.sparsity.schedule import DensityLimit, is_observed
 
@@ -92,9 +93,9 @@ class AttentionController:
 
         if self.observer and first_clip is not None and self._observing:
             generator = torch.Generator().manual_seed(hash((self.seed, self._step)))
-            centres = _centres(whole, self.config)
+            geometry = clip_geometry(whole, self.config)
             sample = draw_sample(
-                self.config, whole.total, layout.start, centres, generator, self.mesh.device
+                self.config, whole.total, layout.start, geometry, generator, self.mesh.device
             )
             self.observer.watch([m.tap for m in self.modules if m.tap], first_clip, sample)
         return layout
@@ -120,14 +121,9 @@ class AttentionController:
         if self.observer is None:
             return WindowSelector(config, _nearest(whole, config, int(counts[0])))
         projection = self.observer.projections[block]
-        return PredictedSelector(config, projection, counts, _centres(whole, config))
-
-
-@lru_cache(maxsize=256)
-def _centres(layout: TokenLayout, config: AttentionConfig) -> Tensor | None:
-    return None if config.probes else group_centres(layout.positions, config.group_size)
+        return PredictedSelector(config, projection, counts, clip_geometry(whole, config))
 
 
 @lru_cache(maxsize=256)
 def _nearest(layout: TokenLayout, config: AttentionConfig, count: int) -> Tensor:
-    return nearest_tiles(layout.positions, count, config.group_size, config.tile_size)
+    return nearest_tiles(layout.positions, count, config.group_size, config.tile_size).sort().values

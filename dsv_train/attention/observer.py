@@ -11,8 +11,8 @@ from dsv_train.models.config import ModelConfig
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sparsity.budgets import PROFILE_DENSITIES
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.predictor import Predictors, ScoreStatistics
-from dsv_train.sparsity.profiler import SAMPLED_ROWS, Sample, observe
+from dsv_train.sparsity.predictor import GroupStatistics, Predictors, ScoreStatistics
+from dsv_train.sparsity.profiler import SAMPLED_GROUPS, SAMPLED_KEYS, SAMPLED_ROWS, Sample, observe
 
 
 class Observer:
@@ -37,11 +37,14 @@ class Observer:
 
     def learn(self) -> tuple[list[float], np.ndarray, int]:
         """Each block's predictor loss, its profiles [L, H, knots], and the clip's tokens."""
-        *fields, profiles, tokens = self._share()
-        statistics = ScoreStatistics(*fields)
+        queries, key_gram, key_mean, profiles, *groups, tokens = self._share()
+        statistics = ScoreStatistics(queries, key_gram, key_mean)
         if self.config.predictor_start == "factorised":
             self.predictors.start_from(statistics)
-        losses = self.predictors.fit(statistics)
+        if groups:
+            losses = self.predictors.fit_kl(GroupStatistics(*groups))
+        else:
+            losses = self.predictors.fit(statistics)
         self.refresh()
         # Ranks that differed in the last bit here could come to different plans, and hang.
         losses_by_block = self.mesh.world.from_first(losses.tolist())
@@ -50,7 +53,7 @@ class Observer:
     def _listen(self, block: int, row: int, sample: Sample, q: Tensor, k: Tensor) -> None:
         projection = self.projections[block]
         seen = observe(q[row], k[row], projection, sample, self.config, self.mesh.context)
-        self._seen[block] = (*seen.statistics, seen.kept_mass)
+        self._seen[block] = (*seen.statistics, seen.kept_mass, *(seen.groups or ()))
 
     def _share(self) -> list[Tensor]:
         """Give all ranks what the first of the clip's ranks saw, stacked over the blocks."""
@@ -62,6 +65,9 @@ class Observer:
         else:
             size = model.head_size
             shapes = [(SAMPLED_ROWS, size), (size, size), (1, size), PROFILE_DENSITIES.shape]
+            if self.config.predictor_objective == "kl":
+                probes = (SAMPLED_GROUPS, self.config.probes or 1, size)
+                shapes += [probes, (SAMPLED_KEYS, size), (SAMPLED_GROUPS, SAMPLED_KEYS)]
             fields = [
                 torch.zeros(model.blocks, model.heads, *s, device=mesh.device) for s in shapes
             ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,8 +11,17 @@ from torch.fx.experimental.sym_node import DynamicInt
 
 from dsv_train.kernels.select import select_tiles
 from dsv_train.kernels.selection import Selection, count_runs
+from dsv_train.models.layout import TokenLayout
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.groups import centre_probes, own_tiles, pooled_probes, split_runs
+from dsv_train.sparsity.groups import (
+    Geometry,
+    centre_probes,
+    group_centres,
+    nearest_tiles,
+    own_tiles,
+    pooled_probes,
+    split_runs,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,16 @@ class Share:
     gather_keys: Callable[[Tensor], Tensor] | None = None
 
 
+@lru_cache(maxsize=256)
+def clip_geometry(whole: TokenLayout, config: AttentionConfig) -> Geometry:
+    group_size, tile_size = config.group_size, config.tile_size
+    near = int(config.near_density * count_runs(whole.total, tile_size))
+    return Geometry(
+        None if config.probes else group_centres(whole.positions, group_size),
+        nearest_tiles(whole.positions, near, group_size, tile_size) if near else None,
+    )
+
+
 class PredictedSelector:
     """Keeps the tiles with the most predicted attention mass."""
 
@@ -31,10 +51,10 @@ class PredictedSelector:
         config: AttentionConfig,
         projection: Tensor,
         counts: np.ndarray,
-        centres: Tensor | None,
+        geometry: Geometry,
     ) -> None:
-        """projection: [2, H, D, R]. counts: [H]. centres: [G], where the centre is the probe."""
-        self.config, self.projection, self.centres = config, projection, centres
+        """projection: [2, H, D, R]. counts: [H]."""
+        self.config, self.projection, self.geometry = config, projection, geometry
         self.counts = torch.from_numpy(counts).to(projection.device, non_blocking=True)
         # A plain int would be compiled into the block, anew for every budget.
         self.max_count = DynamicInt(int(counts.max()))
@@ -47,10 +67,11 @@ class PredictedSelector:
         first_group = share.first_token // config.group_size
 
         groups = split_runs(q.detach(), config.group_size)
-        if self.centres is None:
+        centres, near = self.geometry.narrow(first_group, groups.shape[2])
+        if centres is None:
             probes = pooled_probes(groups, config.probes)
         else:
-            probes = centre_probes(groups, self.centres.narrow(0, first_group, groups.shape[2]))
+            probes = centre_probes(groups, centres)
         keys = k.detach() @ key_weight
         return select_tiles(
             (probes.flatten(2, 3) @ query_weight).unflatten(2, probes.shape[2:4]),
@@ -61,6 +82,7 @@ class PredictedSelector:
             tile_size=config.tile_size,
             first_group=first_group,
             keep_own=config.keep_own,
+            favoured=near,
         )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dsv_train.attention.block import BlockAttention
-from dsv_train.attention.selectors import PredictedSelector, Share
+from dsv_train.attention.selectors import PredictedSelector, Share, clip_geometry
 from dsv_train.benchmark.kernels import (
     Timing,
     Workload,
@@ -17,8 +17,10 @@ from dsv_train.benchmark.kernels import (
     time_passes,
 )
 from dsv_train.benchmark.results import Result
+from dsv_train.benchmark.steps import grid_of
 from dsv_train.configs.schema import Config
 from dsv_train.kernels.selection import Selection, count_runs
+from dsv_train.models.layout import token_layout
 from dsv_train.sparsity.budgets import tile_counts
 from dsv_train.training.trainer import compute_dtype
 
@@ -40,9 +42,8 @@ def _time_at(config: Config, tokens: int, density: float, device: torch.device) 
     projection = (
         torch.randn(2, heads, work.head_size, attention.rank, device=device) / work.head_size**0.5
     )
-    groups = count_runs(tokens, attention.group_size)
-    centres = None if attention.probes else torch.zeros(groups, dtype=torch.int64, device=device)
-    selector = PredictedSelector(attention, projection, counts, centres)
+    geometry = clip_geometry(token_layout(grid_of(tokens), device), attention)
+    selector = PredictedSelector(attention, projection, counts, geometry)
     block = BlockAttention(tapped=True)
     block.selector = selector
 

@@ -23,6 +23,7 @@ def select_tiles(
     tile_size: int,
     first_group: int = 0,
     keep_own: bool = True,
+    favoured: Tensor | None = None,
 ) -> Selection:
     """Keep, for each group, the tiles with the highest `tile_scores`.
 
@@ -35,8 +36,10 @@ def select_tiles(
     max_count: K, the width of the result; at most the number of tiles.
     first_group: the place of these groups among the keys, when they are a shard of the clip.
     keep_own: the tiles that overlap a group's own tokens come first, inside its count.
+    favoured: int32 [G, N], distinct tiles that come next, in this order, whatever their scores.
     """
     _check_inputs(probes, keys, counts)
+    _check_favoured(favoured, probes)
     tiles, row_counts = _select(
         probes.detach(),
         keys.detach(),
@@ -46,6 +49,7 @@ def select_tiles(
         tile_size,
         first_group,
         keep_own,
+        favoured,
     )
     return Selection(tiles, row_counts, group_size, tile_size)
 
@@ -72,6 +76,17 @@ def _check_inputs(probes: Tensor, keys: Tensor, counts: Tensor) -> None:
         raise UserError(f"probes are on {probes.device}. Move keys and counts there too.")
 
 
+def _check_favoured(favoured: Tensor | None, probes: Tensor) -> None:
+    if favoured is None:
+        return
+    wanted = (probes.shape[2:3], torch.int32, probes.device)
+    if (favoured.shape[:-1], favoured.dtype, favoured.device) != wanted:
+        raise UserError(
+            f"favoured is {favoured.dtype} of shape {tuple(favoured.shape)} on {favoured.device}. "
+            f"Pass it as int32 [groups, tiles] on {probes.device}."
+        )
+
+
 def _empty_outputs(
     probes: Tensor, keys: Tensor, counts: Tensor, max_count: int, *_: Any
 ) -> tuple[Tensor, Tensor]:
@@ -89,6 +104,7 @@ def _select(
     tile_size: int,
     first_group: int,
     keep_own: bool,
+    favoured: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     # The numbers are checked here, out of the compiler's sight, so that it puts no guard on them.
     if group_size < 1 or tile_size < 1 or first_group < 0:
@@ -108,7 +124,7 @@ def _select(
         selection = Selection(tiles, row_counts, group_size, tile_size)
         backend = load_backend(keys.device, cpu="select_torch", cuda="select_triton")
         with torch.cuda.device_of(keys):
-            backend.select(probes, keys, selection, first_group, keep_own)
+            backend.select(probes, keys, selection, first_group, keep_own, favoured)
     return tiles, row_counts
 
 

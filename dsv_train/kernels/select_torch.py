@@ -31,8 +31,20 @@ def tile_scores(probes: Tensor, keys: Tensor, tile_size: int) -> Tensor:
     return torch.cat(scores, dim=2)
 
 
+def favour(scores: Tensor, favoured: Tensor) -> None:
+    """Lift these tiles [G, N] above all others in `scores` [..., G, T], the first the highest."""
+    tiles = favoured.long().expand(*scores.shape[:-1], -1)
+    lifted = torch.arange(favoured.shape[1] + 1, 1, -1, dtype=scores.dtype, device=scores.device)
+    scores.scatter_(-1, tiles, lifted.expand_as(tiles))
+
+
 def select(
-    probes: Tensor, keys: Tensor, selection: Selection, first_group: int, keep_own: bool
+    probes: Tensor,
+    keys: Tensor,
+    selection: Selection,
+    first_group: int,
+    keep_own: bool,
+    favoured: Tensor | None,
 ) -> None:
     """Fill `selection.tiles` with each group's best `selection.counts` tiles, then zeros."""
     batch, heads, num_groups, width = selection.tiles.shape
@@ -47,6 +59,8 @@ def select(
     for start in range(0, num_groups, step):
         groups = slice(start, start + step)
         scores = tile_scores(probes[:, :, groups], keys, tile_size).nan_to_num_(0.0)
+        if favoured is not None:
+            favour(scores, favoured[groups])
         if keep_own:
             numbers = first_group + start + torch.arange(scores.shape[2], device=keys.device)
             begins = numbers[:, None] * group_size

@@ -18,7 +18,12 @@ _PROBE_ROWS = 128
 
 
 def select(
-    probes: Tensor, keys: Tensor, selection: Selection, first_group: int, keep_own: bool
+    probes: Tensor,
+    keys: Tensor,
+    selection: Selection,
+    first_group: int,
+    keep_own: bool,
+    favoured: Tensor | None,
 ) -> None:
     """Fill `selection.tiles` with each group's best `selection.counts` tiles, then zeros."""
     batch, heads, num_groups, num_probes, rank = probes.shape
@@ -34,7 +39,7 @@ def select(
         )
     probes, keys = probes.contiguous(), keys.contiguous()
     selection.tiles.zero_()
-    if num_probes == 1 and tile_size == 1:
+    if num_probes == 1 and tile_size == 1 and favoured is None:
         keep_best_keys(probes[:, :, :, 0], keys, selection, first_group, keep_own)
         return
 
@@ -71,6 +76,7 @@ def select(
             num_stages=3 if is_light else 1,
         )
         rows = blocks * block_groups
+        first_row, rows_per_head = first_block * block_groups, blocks_per_head * block_groups
         _scores_kernel[(rows,)](
             log_sums,
             scores,
@@ -79,14 +85,18 @@ def select(
             BLOCK_PROBES=block_probes,
             BLOCK_TILES=max(16, 2048 // block_probes),
         )
-        keep_best_tiles(
-            scores[:rows],
-            first_block * block_groups,
-            blocks_per_head * block_groups,
-            selection,
-            first_group,
-            keep_own,
-        )
+        if favoured is not None:
+            _favour_kernel[(rows,)](
+                scores,
+                favoured.contiguous(),
+                first_row,
+                rows_per_head,
+                *favoured.shape,
+                num_tiles,
+                PROBES=num_probes,
+                BLOCK=128,
+            )
+        keep_best_tiles(scores[:rows], first_row, rows_per_head, selection, first_group, keep_own)
 
 
 @triton.jit(do_not_specialize=["first_block", "heads", "num_groups", "num_keys"])
@@ -177,3 +187,27 @@ def _scores_kernel(
         scores = tl.sum(tl.where(slots < PROBES, tl.exp2(log_sums - lse), 0.0), 1)
         scores = tl.where(scores < float("inf"), scores, 0.0)  # NaN fails the comparison too.
         tl.store(scores_ptr + row * num_tiles + tiles, scores, mask=tiles < num_tiles)
+
+
+@triton.jit(do_not_specialize=["first_row", "rows_per_head", "num_groups", "width", "num_tiles"])
+def _favour_kernel(
+    scores_ptr: tl.tensor,
+    favoured_ptr: tl.tensor,
+    first_row: tl.tensor,
+    rows_per_head: tl.tensor,
+    num_groups: tl.tensor,
+    width: tl.tensor,
+    num_tiles: tl.tensor,
+    PROBES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Lift a group's favoured tiles above `PROBES`, the most that any other can score."""
+    row = tl.program_id(0).to(tl.int64)
+    group = (first_row + row) % rows_per_head
+    for start in range(0, width, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        listed = (places < width) & (group < num_groups)
+        tiles = tl.load(favoured_ptr + group * width + places, mask=listed, other=-1)
+        lifted = (PROBES + width - places).to(tl.float32)
+        inside = (tiles >= 0) & (tiles < num_tiles)
+        tl.store(scores_ptr + row * num_tiles + tiles, lifted, mask=inside)

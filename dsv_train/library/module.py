@@ -18,6 +18,7 @@ from dsv_train.library.order import attend_in_order
 from dsv_train.parallel.ranks import RankGroup
 from dsv_train.sparsity.budgets import PROFILE_DENSITIES, head_densities
 from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.groups import Geometry
 from dsv_train.sparsity.predictor import Predictors, ScoreStatistics
 from dsv_train.sparsity.profiler import Observation, draw_sample, observe
 from dsv_train.sparsity.schedule import NO_LIMIT, BlockState, absorb, hindrance, is_observed
@@ -132,7 +133,7 @@ class DSVAttention(nn.Module):
             )
         if self._passes == 1 and len(q) and is_observed(self._config, self._steps + 1):
             generator = torch.Generator().manual_seed(self._steps)
-            sample = draw_sample(self._config, q.shape[2], 0, None, generator, q.device)
+            sample = draw_sample(self._config, q.shape[2], 0, Geometry(), generator, q.device)
             self._seen = observe(q[0], k[0], self.projection, sample, self._config, RankGroup())
 
     def _update(self) -> None:

@@ -14,7 +14,7 @@ from dsv_train.sparsity.config import AttentionConfig
 
 PREDICTOR_FILE = "dsv_predictors.safetensors"
 FORMAT_VERSION = 1
-_SELECTION_KEYS = ("group_size", "tile_size", "probes", "keep_own", "rank")
+_SELECTION_KEYS = ("group_size", "tile_size", "probes", "keep_own", "near_density", "rank")
 _TENSORS = ("projections", "densities", "ready", "signatures")
 
 
@@ -45,7 +45,8 @@ class PredictorFile:
             with safe_open(path, "pt") as file:
                 header = json.loads(file.metadata()["dsv"])
                 if (version := header["format_version"]) <= FORMAT_VERSION:
-                    keys = {key: header["selection"][key] for key in _SELECTION_KEYS}
+                    saved = {"near_density": 0.0} | header["selection"]
+                    keys = {key: saved[key] for key in _SELECTION_KEYS}
                     tensors = [file.get_tensor(name).clone() for name in _TENSORS]
                     return cls(header["model"], AttentionConfig(**keys), *tensors)
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:

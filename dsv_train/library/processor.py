@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from dsv_train.attention.block import BlockAttention
-from dsv_train.attention.selectors import PredictedSelector
+from dsv_train.attention.selectors import PredictedSelector, clip_geometry
 from dsv_train.library.order import token_order
 from dsv_train.library.predictor_file import PredictorFile
 from dsv_train.models.layout import TokenLayout, token_layout
 from dsv_train.models.wan.attention import Processor, Rope, wan_rope
 from dsv_train.sparsity.budgets import tile_counts
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.groups import group_centres
 
 
 class SparseProcessor(Processor):
@@ -38,7 +37,7 @@ class SparseProcessor(Processor):
             config,
             self.projection.to(device),
             tile_counts(config, self.densities, layout.total),
-            None if config.probes else group_centres(layout.positions, config.group_size),
+            clip_geometry(layout, config),
         )
 
     def forward(self, attn: Any, x: Tensor, _text: None, _mask: None, rope: Rope) -> Tensor:

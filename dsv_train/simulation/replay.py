@@ -16,6 +16,7 @@ from dsv_train.parallel.exchange import Arrival, Link
 from dsv_train.parallel.plan import Plan
 from dsv_train.parallel.ranks import RankGroup
 from dsv_train.sparsity.config import AttentionConfig
+from dsv_train.sparsity.groups import Geometry
 
 # Arrivals start this far apart in the noise, out of step with any head size, or K would equal Q.
 _STRIDE, _STARTS = 2**16 + 64, 8
@@ -61,7 +62,7 @@ def random_selector(job: Job, counts: tuple[int, ...], device: torch.device) -> 
     )
     shape = (2, job.heads, job.head_size, job.predictor_rank)
     projection = torch.randn(shape, generator=torch.Generator().manual_seed(0)) / job.head_size**0.5
-    return PredictedSelector(config, projection.to(device), np.array(counts, np.int32), None)
+    return PredictedSelector(config, projection.to(device), np.array(counts, np.int32), Geometry())
 
 
 def replay(

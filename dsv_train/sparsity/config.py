@@ -19,8 +19,10 @@ class AttentionConfig:
     tile_size: int = 64
     probes: int = 8  # Pooled queries that stand for a group; 0 takes its centre query.
     keep_own: bool = True
+    near_density: float = 0.0
     rank: int = 16
     predictor_lr: float = 3e-3
+    predictor_objective: str = "cosine"
     predictor_start: str = "random"
     observe_every: int = 16
     guard: str = "watch"
@@ -49,8 +51,10 @@ class AttentionConfig:
         check_choice("attention.group_size", self.group_size, (8, 16, 32, 64, 128))
         check_choice("attention.tile_size", self.tile_size, (1, 64, 128))
         check_choice("attention.probes", self.probes, (0, 1, 2, 4, 8))
+        check_range("attention.near_density", self.near_density, least=0, below=1)
         check_choice("attention.rank", self.rank, (8, 16, 32, 64))
         check_range("attention.predictor_lr", self.predictor_lr, above=0)
+        check_choice("attention.predictor_objective", self.predictor_objective, ("cosine", "kl"))
         check_choice("attention.predictor_start", self.predictor_start, ("random", "factorised"))
         check_range("attention.observe_every", self.observe_every, least=1)
         check_choice("attention.guard", self.guard, ("none", "watch", "steer"))

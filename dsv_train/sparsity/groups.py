@@ -4,10 +4,25 @@ Shapes here and in the rest of the package: B clips, H heads, S tokens, D head s
 G groups, P probes, T tiles, R the predictor's rank, L blocks.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from dsv_train.kernels.selection import count_runs
+
+
+class Geometry(NamedTuple):
+    """What selection needs to know of where a clip's tokens are."""
+
+    centres: Tensor | None = None  # [G], where a group's centre query is its probe.
+    near: Tensor | None = None  # Int32 [G, N], nearest first: the tiles that it always keeps.
+
+    def of(self, groups: Tensor) -> "Geometry":
+        return Geometry(*(None if x is None else x[groups] for x in self))
+
+    def narrow(self, first: int, count: int) -> "Geometry":
+        return Geometry(*(None if x is None else x.narrow(0, first, count) for x in self))
 
 
 def split_runs(x: Tensor, size: int) -> Tensor:
@@ -42,7 +57,7 @@ def own_tiles(groups: Tensor, tokens: int, group_size: int, tile_size: int) -> T
 
 
 def nearest_tiles(positions: Tensor, count: int, group_size: int, tile_size: int) -> Tensor:
-    """Int32 [G, count], ascending: each group's own tiles, then those nearest to it."""
+    """Int32 [G, count]: each group's own tiles, then the others from the nearest on."""
     group_middles = split_runs(positions, group_size).float().mean(1)
     tile_middles = split_runs(positions, tile_size).float().mean(1)
     rows = []
@@ -50,5 +65,5 @@ def nearest_tiles(positions: Tensor, count: int, group_size: int, tile_size: int
     for groups in torch.arange(len(group_middles), device=positions.device).split(at_once):
         distance = (group_middles[groups, None] - tile_middles).square().sum(2)
         distance.masked_fill_(own_tiles(groups, len(positions), group_size, tile_size), -1)
-        rows.append(distance.argsort(dim=1, stable=True)[:, :count].sort().values.int())
+        rows.append(distance.argsort(dim=1, stable=True)[:, :count].int())
     return torch.cat(rows)

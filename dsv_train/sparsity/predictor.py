@@ -4,6 +4,8 @@ The paper's predictors read the block's input. Ours read each head's Q and K, af
 RoPE, because no fixed projection of the input can follow a rotation that depends on position.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -23,6 +25,14 @@ class ScoreStatistics(NamedTuple):
     key_mean: Tensor  # [..., H, 1, D]
 
 
+class GroupStatistics(NamedTuple):
+    """What the KL loss needs: the attention of some groups to a sample of the keys."""
+
+    probes: Tensor  # [..., H, G, P, D]
+    keys: Tensor  # [..., H, N, D]
+    attention: Tensor  # [..., H, G, N]: the mean of the softmax rows of a group's queries.
+
+
 def predictor_loss(weights: Tensor, statistics: ScoreStatistics) -> Tensor:
     """0.95 (1 - cosine) + 0.05 relative squared error of the score rows, for each head.
 
@@ -33,6 +43,27 @@ def predictor_loss(weights: Tensor, statistics: ScoreStatistics) -> Tensor:
     cosine = both * (true * guess + _TINY).rsqrt()
     error = (true - 2 * both + guess) / (true + _TINY)
     return (_COSINE_SHARE * (1 - cosine) + (1 - _COSINE_SHARE) * error).mean(-1)
+
+
+def kl_loss(weights: Tensor, groups: GroupStatistics) -> Tensor:
+    """For each head, the KL divergence of the probes' mean softmax row from the true one."""
+    query_weight, key_weight = weights
+    probes, keys, true = groups
+    logits = (probes.flatten(-3, -2) @ query_weight) @ (keys @ key_weight).mT
+    rows = (logits * keys.shape[-1] ** -0.5).log_softmax(-1).unflatten(-2, probes.shape[-3:-1])
+    guess = rows.logsumexp(-2) - math.log(probes.shape[-2])
+    return (true.xlogy(true) - true * guess).sum(-1).mean(-1)
+
+
+def kl_as_cosine_loss(divergence: Tensor, groups: GroupStatistics) -> Tensor:
+    """On the scale of 1 - cosine, so that one threshold serves both losses.
+
+    For small scores, the divergence over that of an even guess is the unexplained share of their
+    variance, 1 - cosine^2.
+    """
+    true = groups.attention
+    even = true.xlogy(true * true.shape[-1]).sum(-1).mean(-1)
+    return 1 - (1 - divergence / even.clamp(min=_TINY)).clamp(0, 1).sqrt()
 
 
 def softmax_gain(weights: Tensor, statistics: ScoreStatistics) -> Tensor:
@@ -113,15 +144,17 @@ class Predictors:
 
     def fit(self, statistics: ScoreStatistics) -> Tensor:
         """Train on [L, ...] statistics. Returns each block's loss from before it saw them."""
-        losses = []
-        for _ in range(_UPDATES_PER_FIT):
-            loss = predictor_loss(self.weights, statistics)
-            loss.sum().backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            losses.append(loss.detach())
+        before = self._descend(lambda: predictor_loss(self.weights, statistics))
         self.gain.copy_(softmax_gain(self.weights.detach(), statistics))
-        return losses[0].mean(-1)
+        return before.mean(-1)
+
+    def fit_kl(self, groups: GroupStatistics) -> Tensor:
+        """The same with the KL loss, which finds the softmax's scale by itself."""
+        # Predictors that were trained with the other loss keep theirs in the gain.
+        self.weights.detach().mul_(self.gain[..., None, None].sqrt())
+        self.gain.fill_(1)
+        before = self._descend(lambda: kl_loss(self.weights, groups))
+        return kl_as_cosine_loss(before, groups).mean(-1)
 
     def start_from(self, statistics: ScoreStatistics) -> None:
         """Replace weights that were never trained by the best for these statistics."""
@@ -135,3 +168,13 @@ class Predictors:
         """All state, as the live tensors: to load a checkpoint, fill them."""
         moments = self.optimizer.state[self.weights]
         return {"weights": self.weights.detach(), "gain": self.gain, **moments}
+
+    def _descend(self, losses_of_heads: Callable[[], Tensor]) -> Tensor:
+        losses = []
+        for _ in range(_UPDATES_PER_FIT):
+            loss = losses_of_heads()
+            loss.sum().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            losses.append(loss.detach())
+        return losses[0]

@@ -7,15 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dsv_train.kernels.select_torch import favour
 from dsv_train.kernels.selection import count_runs
 from dsv_train.sparsity.budgets import PROFILE_DENSITIES
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.groups import centre_probes, own_tiles, pooled_probes
-from dsv_train.sparsity.predictor import ScoreStatistics
+from dsv_train.sparsity.groups import Geometry, centre_probes, own_tiles, pooled_probes
+from dsv_train.sparsity.predictor import GroupStatistics, ScoreStatistics
 
-_SAMPLED_GROUPS = 16
+SAMPLED_GROUPS = 16
 _QUERIES_PER_GROUP = 16
 SAMPLED_ROWS = 256  # For the predictors' loss.
+SAMPLED_KEYS = 2048  # For their KL loss.
 _SCORES_AT_ONCE = 2**27
 
 
@@ -38,7 +40,8 @@ class Sample:
     start: int
     queries: Tensor  # Every token of the sampled groups, then the rows for the predictors.
     members: Tensor  # The places in a group whose true attention is computed.
-    centres: Tensor | None  # Of the sampled groups, where the centre query is the probe.
+    keys: Tensor | None  # For the KL loss.
+    geometry: Geometry  # Of the sampled groups.
     first_tiles: Tensor  # Bool [groups, T]: kept whatever their score.
     knots: Tensor  # The profile's densities, in tiles.
 
@@ -46,13 +49,14 @@ class Sample:
 class Observation(NamedTuple):
     statistics: ScoreStatistics
     kept_mass: Tensor  # [H, len(PROFILE_DENSITIES)]
+    groups: GroupStatistics | None
 
 
 def draw_sample(
     config: AttentionConfig,
     tokens: int,
     start: int,
-    centres: Tensor | None,
+    geometry: Geometry,
     generator: torch.Generator,
     device: torch.device,
 ) -> Sample:
@@ -60,19 +64,21 @@ def draw_sample(
         return x.to(device, non_blocking=True)
 
     size = config.group_size
-    groups = torch.randperm(count_runs(tokens, size), generator=generator)[:_SAMPLED_GROUPS]
+    groups = torch.randperm(count_runs(tokens, size), generator=generator)[:SAMPLED_GROUPS]
     in_groups = (groups[:, None] * size + torch.arange(size)).clamp(max=tokens - 1)
     rows = torch.randint(tokens, (SAMPLED_ROWS,), generator=generator)
     stride = max(1, size // _QUERIES_PER_GROUP)
     members = torch.arange(0, size, stride)
     members += torch.randint(stride, members.shape, generator=generator)
+    keys = torch.randint(tokens, (SAMPLED_KEYS,), generator=generator)
     groups = here(groups)
     return Sample(
         tokens=tokens,
         start=start,
         queries=here(torch.cat([in_groups.flatten(), rows])),
         members=here(members),
-        centres=None if centres is None else centres[groups],
+        keys=here(keys) if config.predictor_objective == "kl" else None,
+        geometry=geometry.of(groups),
         first_tiles=own_tiles(groups, tokens, size, config.tile_size) & config.keep_own,
         knots=here(torch.tensor(PROFILE_DENSITIES).float() * count_runs(tokens, config.tile_size)),
     )
@@ -82,12 +88,13 @@ def observe(
     q: Tensor, k: Tensor, projection: Tensor, sample: Sample, config: AttentionConfig, ranks: Ranks
 ) -> Observation:
     """q, k: this rank's tokens of one clip, [H, S, D]. projection: [2, H, D, R]."""
-    queries = _gather_queries(q, sample, ranks)
+    queries = _gather(q, sample.queries, sample.start, ranks)
     groups = queries[:, :-SAMPLED_ROWS].unflatten(1, (-1, config.group_size))
-    if sample.centres is None:
+    centres, near = sample.geometry
+    if centres is None:
         probes = pooled_probes(groups, config.probes)
     else:
-        probes = centre_probes(groups, sample.centres)
+        probes = centre_probes(groups, centres)
     query_weight, key_weight = projection.to(q.dtype)
     members = groups[:, :, sample.members] * q.shape[-1] ** -0.5
 
@@ -95,7 +102,10 @@ def observe(
     guess = _tile_mass(
         probes @ query_weight[:, None], k @ key_weight, sample, config.tile_size, ranks
     )
-    order = (guess + 2 * sample.first_tiles).argsort(dim=-1, descending=True, stable=True)
+    if near is not None:
+        favour(guess, near)
+    guess.masked_fill_(sample.first_tiles, torch.inf)
+    order = guess.argsort(dim=-1, descending=True, stable=True)
     kept = F.pad(true.gather(-1, order).mean(1).cumsum(-1), (1, 0))  # [H, T + 1]
     below = sample.knots.floor()
     kept_mass = kept[:, below.long()].lerp(
@@ -105,15 +115,26 @@ def observe(
     key_gram = ranks.sum(_gram(k)) / sample.tokens
     key_mean = ranks.sum(k.sum(1, keepdim=True, dtype=torch.float32)) / sample.tokens
     rows = queries[:, -SAMPLED_ROWS:].float()
-    return Observation(ScoreStatistics(rows, key_gram, key_mean), kept_mass)
+    statistics = ScoreStatistics(rows, key_gram, key_mean)
+    if sample.keys is None:
+        return Observation(statistics, kept_mass, None)
+    keys = _gather(k, sample.keys, sample.start, ranks)
+    return Observation(statistics, kept_mass, _group_statistics(probes, members, keys))
 
 
-def _gather_queries(q: Tensor, sample: Sample, ranks: Ranks) -> Tensor:
+def _group_statistics(probes: Tensor, members: Tensor, keys: Tensor) -> GroupStatistics:
+    attention = (members @ keys[:, None].mT).softmax(-1, dtype=torch.float32).mean(2)
+    # A short clip's groups are repeated, since ranks that did not see it must know the shapes.
+    some = torch.arange(SAMPLED_GROUPS, device=keys.device) % probes.shape[1]
+    return GroupStatistics(probes[:, some].float(), keys.float(), attention[:, some])
+
+
+def _gather(x: Tensor, tokens: Tensor, start: int, ranks: Ranks) -> Tensor:
     if ranks.size == 1:
-        return q[:, sample.queries]
-    local = sample.queries - sample.start
-    at_hand = local.clamp(0, q.shape[1] - 1)
-    return ranks.sum(q[:, at_hand] * (at_hand == local)[:, None])
+        return x[:, tokens]
+    local = tokens - start
+    at_hand = local.clamp(0, x.shape[1] - 1)
+    return ranks.sum(x[:, at_hand] * (at_hand == local)[:, None])
 
 
 def _gram(k: Tensor) -> Tensor:

@@ -44,7 +44,8 @@ def launch_all(capability, dtype, head_size, group_size, tile_size):
         attention_triton.forward(x, x, x, selection, x, lse)
         attention_triton.backward(x, x, x, x, x, lse, selection, (x, x, x))
         probes = x.new_zeros(*rows, 1 if tile_size == 1 else 8, 16)
-        select_triton.select(probes, x[..., :16], selection, 0, True)
+        select_triton.select(probes, x[..., :16], selection, 0, True, None)
+        select_triton.select(probes, x[..., :16], selection, 0, True, selection.tiles[0, 0])
 
 
 def main():

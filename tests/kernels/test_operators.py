@@ -38,7 +38,8 @@ def test_opcheck(qkv, device):
     selection = uneven_selection(q, k)
     torch.library.opcheck(FORWARD_OP, (q, k, v, selection.tiles, selection.counts, 128, 64))
     probes, keys = q.new_ones(1, 2, 3, 8, 16), k.detach()[..., :16]
-    torch.library.opcheck(SELECT_OP, (probes, keys, budget(device, 2, 4), 4, 128, 64, 0, True))
+    arguments = (probes, keys, budget(device, 2, 4), 4, 128, 64, 0, True, None)
+    torch.library.opcheck(SELECT_OP, arguments)
 
 
 def test_compiles_once_for_all_budgets(qkv, device):

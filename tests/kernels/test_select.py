@@ -86,6 +86,24 @@ def test_a_shard_of_the_groups(place, geometry, num_probes, keep_own):
     check_best(probes, keys, [9], **geometry, first_group=3, keep_own=keep_own)
 
 
+@pytest.mark.parametrize("tile_size, num_probes, listed", [(16, 8, 6), (1, 1, 140)])
+def test_favoured_tiles_follow_the_own_ones(place, monkeypatch, tile_size, num_probes, listed):
+    monkeypatch.setattr("dsv_train.kernels.select_triton._PROBE_ROWS", 2 * max(8, num_probes))
+    monkeypatch.setattr("dsv_train.kernels.select_triton._SCRATCH_ELEMENTS", 1)
+    probes, keys = draw(place, torch.float32, 3, 192, num_probes)
+    num_tiles, own = 192 // tile_size, 16 // tile_size
+    favoured = torch.rand(3, num_tiles, device=place).argsort()[:, :listed].int()
+    counts = [own + 2, own + listed + 2]
+    options = {"group_size": 16, "tile_size": tile_size, "first_group": 1, "favoured": favoured}
+    selection = select(4 * probes, keys, counts, **options)
+    best = tile_scores(4 * probes.double(), keys.double(), tile_size).argsort(descending=True)
+    for head, count in enumerate(counts):
+        for group in range(3):
+            order = [*range(own * (1 + group), own * (2 + group)), *favoured[group].tolist()]
+            order = list(dict.fromkeys(order + best[0, head, group].tolist()))
+            assert selection.tiles[0, head, group, :count].tolist() == sorted(order[:count])
+
+
 def test_many_tiles_and_large_logits(place, half):
     probes, keys = draw(place, half, 1, 16 * 1030, heads=1)
     check_best(probes * 8, keys, [100], 16, 16, first_group=1029)
@@ -134,6 +152,8 @@ def test_bad_input_is_explained(place, half):
         select(probes, keys, [2], **DEFAULT)
     with pytest.raises(UserError, match="one floating-point type"):
         select(probes.float(), keys, [2, 2], **DEFAULT)
+    with pytest.raises(UserError, match=r"int32 \[groups, tiles\]"):
+        select(probes, keys, [2, 2], **DEFAULT, favoured=torch.zeros(2, 1, device=place))
     with pytest.raises(UserError, match="first_group=-1"):
         select(probes, keys, [2, 2], **DEFAULT, first_group=-1)
 

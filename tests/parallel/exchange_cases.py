@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from dsv_train.attention.context import ContextAttention
-from dsv_train.attention.selectors import PredictedSelector, Share
+from dsv_train.attention.selectors import PredictedSelector, Share, clip_geometry
 from dsv_train.kernels.attention import sparse_attention_reference
 from dsv_train.kernels.selection import count_runs
+from dsv_train.models.layout import token_layout
 from dsv_train.parallel import plan as plans
 from dsv_train.parallel.exchange import Link
 from dsv_train.parallel.mesh import Mesh
@@ -52,7 +53,8 @@ class Case:
         order = torch.rand(2, heads, self.head_size, generator=generator).argsort()
         projection = torch.eye(self.head_size)[order][..., : self.config.rank].to(self.device)
         counts = np.array(self.counts, dtype=np.int32)
-        return tensors.transpose(2, 3), PredictedSelector(self.config, projection, counts, None)
+        geometry = clip_geometry(token_layout((1, 1, self.tokens), projection.device), self.config)
+        return tensors.transpose(2, 3), PredictedSelector(self.config, projection, counts, geometry)
 
 
 def whole_clip(case):

@@ -31,6 +31,7 @@ from tests.small_runs import RandomData, small_trainer, take_steps
 DENSE = ("attention=dense",)
 WINDOW = ("attention=window", "attention.density=0.4")
 PAPER = ("attention=dsv_paper", *DSV)
+KL = (*DSV, "attention.predictor_objective=kl", "attention.near_density=0.4")
 KEEP, REDO = "trainer.recompute=keep_attention", "trainer.recompute=all"
 
 
@@ -58,6 +59,7 @@ RUNS = {
         "more ranks than heads": Run(layout=split(4, 4, REDO)),
         "long and short clips": Run(layout=split(4, 1), shapes=(LONG, SHORT)),
         "pooled, hybrid": Run(("attention=pooled", "attention.density=0.4"), split(4, 2)),
+        "the KL loss and near tiles": Run(KL, split(2, 1)),
         "window, HSDP": Run(WINDOW, split(2, 1, "parallel.replicas=2")),
     },
     8: {

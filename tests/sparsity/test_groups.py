@@ -36,7 +36,8 @@ def test_a_window_keeps_its_own_tiles_and_then_the_nearest():
     positions = token_layout((7, 13, 19), torch.device("cpu")).positions
     middles = torch.stack([tile.float().mean(0) for tile in positions.split(64)[:-1]])
     window = nearest_tiles(positions, 7, 128, 64)
-    assert (window.diff() > 0).all()
+    assert (window.sort().values.diff() > 0).all()
+    assert torch.equal(window[:, :4], nearest_tiles(positions, 4, 128, 64))
     for group, tokens in enumerate(positions.split(128)[:-1]):
         kept = set(window[group].tolist())
         own = {2 * group, 2 * group + 1}

@@ -2,7 +2,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dsv_train.sparsity.predictor import Predictors, ScoreStatistics, factorise, predictor_loss
+from dsv_train.sparsity.predictor import (
+    GroupStatistics,
+    Predictors,
+    ScoreStatistics,
+    factorise,
+    kl_as_cosine_loss,
+    kl_loss,
+    predictor_loss,
+)
 
 
 def statistics_of(q, k):
@@ -73,3 +81,44 @@ def test_only_untrained_predictors_start_from_a_factorisation(tokens, scale):
     trained = predictors.projections()
     predictors.start_from(statistics_of(*second))
     assert torch.equal(predictors.projections(), trained)
+
+
+def groups_of(probes, keys):
+    scale = keys.shape[-1] ** -0.5
+    return GroupStatistics(
+        probes, keys, (probes @ keys.unsqueeze(-3).mT * scale).softmax(-1).mean(-2)
+    )
+
+
+def test_the_kl_loss_is_torchs_divergence_of_the_mean_rows():
+    torch.manual_seed(0)
+    probes, keys = torch.randn(3, 5, 4, 32).double(), torch.randn(3, 50, 32).double()
+    weights = torch.randn(2, 3, 32, 16).double() / 5
+    guess = groups_of(probes @ (weights[0] @ weights[1].mT)[:, None], keys).attention
+    groups = groups_of(probes, keys)
+    true, guess = (torch.distributions.Categorical(x) for x in (groups.attention, guess))
+    expected = torch.distributions.kl_divergence(true, guess).mean(-1)
+    torch.testing.assert_close(kl_loss(weights, groups), expected)
+
+
+def test_the_kl_loss_reads_as_the_cosine_loss_for_small_scores():
+    torch.manual_seed(0)
+    groups = groups_of(
+        0.05 * torch.randn(1, 200, 1, 32).double(), torch.randn(1, 2000, 32).double()
+    )
+    half_the_channels = torch.eye(32).double()[:, :16].expand(2, 1, 32, 16)
+    loss = kl_as_cosine_loss(kl_loss(half_the_channels, groups), groups)
+    assert loss.item() == pytest.approx(1 - 0.5**0.5, abs=0.02)
+
+
+def test_kl_training_learns_the_attention_whatever_the_gain_was():
+    torch.manual_seed(0)
+    basis = torch.randn(8, 64) / 3
+    groups = groups_of(torch.randn(1, 2, 16, 4, 8) @ basis, torch.randn(1, 2, 300, 8) @ basis)
+    predictors = Predictors((1, 2, 64, 16), lr=3e-3, seed=0, device=torch.device("cpu"))
+    predictors.gain.fill_(3)
+    losses = [predictors.fit_kl(groups).item() for _ in range(100)]
+    assert losses[-1] < min(0.01, losses[0] / 25)
+    query_weight, key_weight = predictors.projections().unbind(1)
+    logits = (groups.probes @ query_weight[:, :, None]) @ (groups.keys @ key_weight)[:, :, None].mT
+    assert (logits.softmax(-1).mean(-2) - groups.attention).abs().sum(-1).mean() < 0.1

@@ -6,18 +6,21 @@ from dsv_train.kernels.select import select_tiles
 from dsv_train.parallel.ranks import RankGroup
 from dsv_train.sparsity.budgets import PROFILE_DENSITIES
 from dsv_train.sparsity.config import AttentionConfig
-from dsv_train.sparsity.groups import split_runs
+from dsv_train.sparsity.groups import Geometry, split_runs
 from dsv_train.sparsity.profiler import draw_sample, observe
 
 
-@pytest.mark.parametrize("tile_size, keep_own", [(64, True), (1, False)])
-def test_the_profile_is_the_mass_that_the_real_selection_keeps(tile_size, keep_own, device):
+@pytest.mark.parametrize("tile_size, keep_own, near", [(64, True, 0), (1, False, 0), (1, True, 40)])
+def test_the_profile_is_the_mass_that_the_real_selection_keeps(tile_size, keep_own, near, device):
     """With 16 groups of 16 the sample is every query, so the full attention is the reference."""
     config = AttentionConfig(group_size=16, tile_size=tile_size, keep_own=keep_own, probes=4)
     torch.manual_seed(0)
     q, k = 2 * torch.randn(2, 2, 256, 32, device=device)
     projection = torch.randn(2, 2, 32, 16, device=device) / 12
-    sample = draw_sample(config, 256, 0, None, torch.Generator().manual_seed(0), device)
+    favoured = torch.rand(16, 256, device=device).argsort()[:, :near].int() if near else None
+    sample = draw_sample(
+        config, 256, 0, Geometry(near=favoured), torch.Generator().manual_seed(0), device
+    )
     seen = observe(q, k, projection, sample, config, RankGroup())
 
     attention = (q @ k.mT / 32**0.5).softmax(-1)
@@ -32,6 +35,7 @@ def test_the_profile_is_the_mass_that_the_real_selection_keeps(tile_size, keep_o
             group_size=16,
             tile_size=tile_size,
             keep_own=keep_own,
+            favoured=favoured,
         )
         kept = (attention * selection.token_mask(256, 256)[0]).sum(-1).mean(-1)
         torch.testing.assert_close(
@@ -48,7 +52,7 @@ def test_a_local_head_needs_its_own_tiles_and_a_uniform_head_needs_all(tokens):
     directions = torch.nn.functional.normalize(torch.randn(tokens, 32), dim=1)
     local = 20 * split_runs(directions, 64)[:, 0].repeat_interleave(64, 0)[:tokens]
     q = torch.stack([local, torch.zeros_like(local)])
-    sample = draw_sample(config, tokens, 0, None, torch.Generator(), torch.device("cpu"))
+    sample = draw_sample(config, tokens, 0, Geometry(), torch.Generator(), torch.device("cpu"))
     kept = observe(q, q, torch.zeros(2, 2, 32, 16), sample, config, RankGroup()).kept_mass.numpy()
     own_share = min(1, 128 / tokens)
     assert kept[0, 1.1 * own_share <= np.append(PROFILE_DENSITIES[:-1], 2)].min() > 0.999
