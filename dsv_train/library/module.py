@@ -24,6 +24,7 @@ from dsv_train.sparsity.profiler import Observation, draw_sample, observe
 from dsv_train.sparsity.schedule import NO_LIMIT, BlockState, absorb, hindrance, is_observed
 
 _RANK = 16
+_MAX_DENSITY = 0.5
 _PASSES_BEFORE_WARNING = 1000
 _PREDICTOR_BUFFERS = {
     name: f"predictor_{name}" for name in ("weights", "gain", "step", "exp_avg", "exp_avg_sq")
@@ -70,6 +71,7 @@ class DSVAttention(nn.Module):
         self.heads, self.head_size = heads, head_size
         self._config = AttentionConfig(
             density=density,
+            max_density=_MAX_DENSITY,
             warmup_steps=warmup_steps,
             threshold=threshold,
             rank=_RANK,

@@ -13,13 +13,13 @@ class AttentionConfig:
     density: float | None = None
     mass: float = 0.9
     min_density: float = 0.05
-    max_density: float = 0.5
+    max_density: float = 0.2
     dispatch: str = "auto"
     group_size: int = 128
     tile_size: int = 64
     probes: int = 8  # Pooled queries that stand for a group; 0 takes its centre query.
     keep_own: bool = True
-    near_density: float = 0.0
+    near_density: float = 0.03125  # The share of the keys that a group keeps for being nearest.
     rank: int = 16
     predictor_lr: float = 3e-3
     predictor_objective: str = "cosine"

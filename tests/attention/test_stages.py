@@ -90,7 +90,7 @@ def test_the_log_says_which_block_turns_sparse_and_why_the_others_do_not(caplog)
 
 def test_budgets_carry_to_other_lengths_which_may_be_faster_dense():
     limits = {n: DensityLimit(limit, "") for n, limit in [(64_000, 0.6), (6400, 0.5), (640, 0)]}
-    stages = Stages(AttentionConfig(warmup_steps=0), 1, 1, limits)
+    stages = Stages(AttentionConfig(warmup_steps=0, max_density=0.5), 1, 1, limits)
     settle(stages, 0.1, 0.292)
     stages.absorb([0.1], profiles(0.9), 640)
     assert stages.counts(0, 6400).tolist() == [30]

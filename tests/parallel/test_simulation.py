@@ -139,7 +139,9 @@ def test_a_profile_is_stretched_to_a_larger_model():
     densities = np.array([[0.1, 0.2], [0.3, 0.4]])
     masses = np.minimum(1, 0.5 * PROFILE_DENSITIES / densities[..., None])
     profile = Profile(masses, np.array([True, False]), {2: 2 * densities, 8: densities})
-    config = load_config(["model.heads=3", "attention.mass=0.5", "parallel.context=16"])
+    config = load_config(
+        ["model.heads=3", "attention.mass=0.5", "attention.max_density=0.5", "parallel.context=16"]
+    )
     demands = profile.demands(config, 6400)
     assert [demand.counts for demand in demands] == [(10, 20, 30)] * 2 + [None] * 2
     coarse, fine = (0.2, 0.4, 0.6), (0.1, 0.2, 0.3)

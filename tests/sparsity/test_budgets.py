@@ -10,7 +10,8 @@ PROFILES = PROFILE_DENSITIES ** np.array([[0.01], [0.05], [0.1], [1]])
 
 def test_each_head_gets_the_density_that_keeps_the_mass_within_the_bounds():
     expected = [0.05, 0.9**20, 0.9**10, 0.5]
-    assert head_densities(AttentionConfig(), PROFILES) == pytest.approx(expected, abs=1e-3)
+    bounded = head_densities(AttentionConfig(max_density=0.5), PROFILES)
+    assert bounded == pytest.approx(expected, abs=1e-3)
     unbounded = head_densities(AttentionConfig(max_density=1), PROFILES)
     assert unbounded[3] == pytest.approx(0.9)
     assert kept_mass(PROFILES[1:], unbounded[1:]) == pytest.approx(0.9)

@@ -8,3 +8,4 @@ mass: 0.9
 threshold: 0.01
 min_density: 0.0
 max_density: 1.0
+near_density: 0.0

@@ -19,7 +19,7 @@ from dsv_train.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 # A block's stage and profile were measured with these, and say nothing about other values.
-_SELECTION_KEYS = ("kind", "group_size", "tile_size", "probes", "keep_own", "near_density", "rank")
+_SELECTION_KEYS = ("kind", "group_size", "tile_size", "probes", "keep_own", "rank")
 _POSITION_TABLES = "positions.tables"
 
 

@@ -167,8 +167,8 @@ def open_checkpoint(
 
 
 def saved_config(tree: dict[str, Any]) -> Config:
-    """Keys that came with a later release have their defaults."""
-    return _build(Config, tree)
+    """Keys that came with a later release have their defaults, unless those would change a run."""
+    return _build(Config, tree | {"attention": {"near_density": 0.0} | tree["attention"]})
 
 
 def sha256(path: Path) -> str:
