@@ -62,10 +62,15 @@ def check_gap(trainer: Trainer, cache: LatentCache) -> dict[str, float]:
             *(step, 100 * (guard.density or DENSE), 100 * gap),
         )
     elif not gap <= config.tolerance:
+        advice = (
+            "Keep more keys, or let attention.guard=steer choose how many"
+            if before.due
+            else f"The model has yet to adapt; the next check is at step {step + wait}"
+        )
         logger.warning(
             "Step %d: sparse attention raises the loss by %.2f%%, which is over "
-            "attention.tolerance=%s. Keep more keys, or let attention.guard=steer choose how many.",
-            *(step, 100 * gap, config.tolerance),
+            "attention.tolerance=%s. %s.",
+            *(step, 100 * gap, config.tolerance, advice),
         )
     return {"loss_gap": gap}
 

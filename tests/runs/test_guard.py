@@ -89,9 +89,12 @@ def test_a_fixed_density_is_not_steered_but_warned_of(cache, tmp_path, monkeypat
         return 2 - trainer.attention.stages.mean_density(300)
 
     monkeypatch.setattr(guard, "fixed_loss", loss)
+    monkeypatch.setattr(guard, "steps_between", lambda *costs: 2)
     train_here(tmp_path, cache, *STEER, "attention.density=0.4")
     assert rows_of(tmp_path)[-1]["sparsity"] == pytest.approx(0.6)
-    assert "raises the loss by 60.00%" in log.text
+    first, second = (line for line in log.messages if "raises the loss by 60.00%" in line)
+    assert f"the next check is at step {FIRST_SPARSE_STEP + 2}" in first
+    assert "Keep more keys" in second
 
 
 def test_steering_agrees_across_ranks_and_resumes(cache, tmp_path):
