@@ -1,6 +1,8 @@
 """The ways of choosing each group's keys: by the predictor, by pooled scores, or by distance."""
 
+import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -22,6 +24,8 @@ from dsv_train.sparsity.groups import (
     pooled_probes,
     split_runs,
 )
+
+_ROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,18 @@ class PredictedSelector:
         self.counts = torch.from_numpy(counts).to(projection.device, non_blocking=True)
         # A plain int would be compiled into the block, anew for every budget.
         self.max_count = DynamicInt(int(counts.max()))
+
+    def with_room(self, tokens: int) -> "PredictedSelector":
+        """A copy that can `take_over` other weights and somewhat larger budgets."""
+        roomy, tiles = copy(self), count_runs(tokens, self.config.tile_size)
+        roomy.projection, roomy.counts = self.projection.clone(), self.counts.clone()
+        roomy.max_count = DynamicInt(min(tiles, math.ceil(_ROOM * int(self.max_count))))
+        return roomy
+
+    def take_over(self, other: "PredictedSelector") -> None:
+        """Select as the other does, in place, as a CUDA graph needs it."""
+        self.projection.copy_(other.projection)
+        self.counts.copy_(other.counts)
 
     def __call__(self, q: Tensor, k: Tensor, share: Share) -> Selection:
         config, projection, counts = self.config, self.projection, self.counts

@@ -24,6 +24,7 @@ class TrainerConfig:
     precision: str = "auto"
     recompute: str = "none"
     compile: bool = False
+    cuda_graphs: bool = False  # On one GPU. A CPU ignores it.
     ema_decay: float = 0.999  # 0 keeps no average.
     deterministic: bool = False  # A CPU always is.
     max_hours: float | None = None  # For each launch. Then the run saves and stops.

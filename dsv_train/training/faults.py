@@ -97,6 +97,8 @@ def _remedies(config: Config, mesh: Mesh) -> Iterator[str]:
     """Those that leave the result as it is come first."""
     trainer = config.trainer
     clips = min(trainer.micro_batch, trainer.global_batch // mesh.data_ranks)
+    if trainer.cuda_graphs:
+        yield "trainer.cuda_graphs=false: frees the graphs' own copy of the activations"
     if clips > 1:
         yield f"trainer.micro_batch={clips // 2}: the same step in more passes"
     if trainer.recompute == "none":

@@ -165,15 +165,20 @@ def _timed_step(
         "tokens_per_second": cells / math.prod(trainer.config.model.patch) / seconds,
         "step_seconds": seconds,
         "data_seconds": waited,
-        "memory_gb": _peak_memory(trainer.mesh.device) / 1e9,
+        "memory_gb": _peak_memory(trainer) / 1e9,
     }
     return row | speed, batches
 
 
-def _peak_memory(device: torch.device) -> int:
+def _peak_memory(trainer: Trainer) -> int:
     """In bytes: a GPU's since the last call, or else the process's since it began."""
+    device = trainer.mesh.device
     if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(device)
+        # What a graph works in counts as reserved only.
+        measure = (
+            torch.cuda.max_memory_reserved if trainer.graphs else torch.cuda.max_memory_allocated
+        )
+        peak = measure(device)
         torch.cuda.reset_peak_memory_stats(device)
         return peak
     unit = 1 if sys.platform == "darwin" else 1024

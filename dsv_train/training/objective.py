@@ -10,6 +10,8 @@ from dsv_train.configs.training import ObjectiveConfig
 from dsv_train.data import Batch
 from dsv_train.models.layout import TokenLayout
 
+Inputs = dict[str, Tensor]
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -40,6 +42,11 @@ def flow_loss(
     model: nn.Module, batch: Batch, draws: list[Draw], layout: TokenLayout, dtype: torch.dtype
 ) -> Tensor:
     """[B]: the part of each clip's mean squared error that falls on the tokens at hand."""
+    return flow_errors(model, flow_inputs(batch, draws, layout), layout, dtype)
+
+
+def flow_inputs(batch: Batch, draws: list[Draw], layout: TokenLayout) -> Inputs:
+    """The model's arguments, and the `target` for its output."""
     device = layout.positions.device
 
     def here(x: Tensor) -> Tensor:
@@ -54,10 +61,21 @@ def flow_loss(
 
     clean, noise = layout.to_tokens(latents), layout.to_tokens(noise)
     noisy = clean.lerp(noise, time[:, None, None])
+    arguments = {"tokens": noisy, "time": time, "text": text, "text_mask": text_mask}
+    return arguments | image_parts | {"target": noise - clean}
+
+
+def flow_errors(
+    model: nn.Module, inputs: Inputs, layout: TokenLayout, dtype: torch.dtype
+) -> Tensor:
+    """`flow_loss` of `flow_inputs`."""
+    image_parts = dict(inputs)
+    target, *arguments = map(image_parts.pop, ("target", "tokens", "time", "text", "text_mask"))
+    device = target.device
     # Autocast's cache would make a checkpointed block's two passes differ.
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-        velocity = model(noisy, time, text, text_mask, layout, **image_parts)
-    return (velocity.float() - (noise - clean)).square().sum((1, 2)) / latents[0].numel()
+        velocity = model(*arguments, layout, **image_parts)
+    return (velocity.float() - target).square().sum((1, 2)) / (layout.total * target.shape[2])
 
 
 def drop_captions(text: Tensor, mask: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 from dsv_train.configs.schema import Config
 from dsv_train.data import LatentCache
 from dsv_train.errors import UserError
+from dsv_train.parallel.mesh import world_size
 from dsv_train.training import changes
 from dsv_train.training.checkpoint import Checkpoint, folders, list_checkpoints, open_checkpoint
 from dsv_train.training.checkpoint.loading import restore, take_weights
@@ -44,6 +45,11 @@ def check_keys(config: Config) -> None:
         raise UserError(
             f"data.cache={data.cache} is also run.dir. Give the cache a folder of its own, or "
             "leave the key out to keep it inside the run's."
+        )
+    if config.trainer.cuda_graphs and world_size() > 1:
+        raise UserError(
+            f"trainer.cuda_graphs=true works on one rank, and this run has {world_size()}. "
+            "Set trainer.cuda_graphs=false."
         )
     if data.first_frame and config.model.kind != "wan":
         raise UserError(

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from dsv_train.data import Batch
+from dsv_train.models.layout import TokenLayout
 from dsv_train.parallel.fsdp import reshard
-from dsv_train.training.objective import draw, flow_loss
+from dsv_train.training.objective import Inputs, draw, flow_errors, flow_inputs
 from dsv_train.training.optimizer import learning_rate, update_weights
 from dsv_train.training.trainer import Trainer
 
@@ -39,14 +40,23 @@ def train_step(trainer: Trainer, batches: Sequence[Batch]) -> dict[str, float]:
 
 def accumulate_gradients(trainer: Trainer, batches: Sequence[Batch]) -> Tensor:
     """Leave the gradient of the global batch's mean loss in the model, and return that loss."""
-    config, world = trainer.config, trainer.mesh.world
     total = torch.zeros((), device=trainer.mesh.device)
     for batch in batches:
-        loss = _losses(trainer, batch).sum() / config.trainer.global_batch
-        # The ranks' losses add up to the whole, but FSDP takes the mean of their gradients.
-        (loss * world.size).backward()
-        total += loss.detach()
-    return world.sum(total)
+        total += _add_gradients(trainer, *_prepare(trainer, batch))
+    return trainer.mesh.world.sum(total)
+
+
+def _add_gradients(trainer: Trainer, inputs: Inputs, layout: TokenLayout) -> Tensor:
+    def loss_of(inputs: Inputs) -> Tensor:
+        errors = flow_errors(trainer.model, inputs, layout, trainer.dtype)
+        return errors.sum() / trainer.config.trainer.global_batch
+
+    if trainer.graphs is not None and trainer.graphs.can_run:
+        return trainer.graphs.accumulate(loss_of, inputs, layout)
+    loss = loss_of(inputs)
+    # The ranks' losses add up to the whole, but FSDP takes the mean of their gradients.
+    (loss * trainer.mesh.world.size).backward()
+    return loss.detach()
 
 
 @torch.no_grad()
@@ -55,16 +65,16 @@ def _show_first_clip(trainer: Trainer, batch: Batch) -> Tensor:
 
     Sharded weights need every rank in the pass, so each runs its first micro-batch.
     """
-    losses = _losses(trainer, batch)
+    losses = flow_errors(trainer.model, *_prepare(trainer, batch), trainer.dtype)
     reshard(trainer.model)
     mine = batch.places[0] == trainer.position
     return trainer.mesh.world.sum(losses[0] if mine else torch.zeros_like(losses[0]))
 
 
-def _losses(trainer: Trainer, batch: Batch) -> Tensor:
+def _prepare(trainer: Trainer, batch: Batch) -> tuple[Inputs, TokenLayout]:
     config = trainer.config
     grid = config.model.token_grid(batch.latents.shape[2:])
     first = batch.places.index(trainer.position) if trainer.position in batch.places else None
     layout = trainer.attention.prepare(grid, first)
     draws = [draw(config.objective, config.run.seed, place) for place in batch.places]
-    return flow_loss(trainer.model, batch, draws, layout, trainer.dtype)
+    return flow_inputs(batch, draws, layout), layout

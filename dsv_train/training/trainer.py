@@ -11,7 +11,8 @@ from dsv_train.errors import UserError
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sparsity.dispatcher import Workload, density_limits
 from dsv_train.sparsity.schedule import DensityLimit
-from dsv_train.training.model import DataShape, Model, build_model
+from dsv_train.training.cuda_graphs import CudaGraphs
+from dsv_train.training.model import DataShape, Model, build_model, trained_parameters
 from dsv_train.training.optimizer import WeightAverage, build_optimizer
 
 
@@ -30,6 +31,7 @@ class Runner:
 class Trainer(Runner):
     optimizer: torch.optim.AdamW
     average: WeightAverage | None
+    graphs: CudaGraphs | None = None
     step: int = 0  # Steps taken.
     position: int = 0  # Clips taken from the global sample order.
 
@@ -39,7 +41,11 @@ def build_trainer(config: Config, mesh: Mesh, data: DataShape) -> Trainer:
     runner, decay = build_runner(config, mesh, data), config.trainer.ema_decay
     average = WeightAverage(runner.model, decay) if decay else None
     optimizer = build_optimizer(runner.model, config.optimizer)
-    return Trainer(**vars(runner), optimizer=optimizer, average=average)
+    trainer = Trainer(**vars(runner), optimizer=optimizer, average=average)
+    if config.trainer.cuda_graphs and mesh.device.type == "cuda":
+        parameters = trained_parameters(runner.model).values()
+        trainer.graphs = CudaGraphs(parameters, runner.attention.modules)
+    return trainer
 
 
 def build_runner(config: Config, mesh: Mesh, data: DataShape, backward: bool = True) -> Runner:

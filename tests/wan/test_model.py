@@ -157,6 +157,18 @@ def test_compiled_and_in_bf16_on_a_gpu_they_are_close(lora, i2v):
     assert relative_error(gradients, expected) < 0.05
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [False, True])
+def test_cuda_graphs_give_the_same_steps(lora, i2v):
+    keys = *ALL_KEYS, "trainer.precision=bf16", *LORA * lora
+    build = partial(wan_trainer, i2v, *keys, device="cuda")
+    rows, expected = (
+        take_steps(trainer, 3, data)
+        for trainer, data in (build("trainer.cuda_graphs=true"), build())
+    )
+    assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
+
+
 @pytest.mark.parametrize(
     "backend, overrides",
     [
