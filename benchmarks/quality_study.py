@@ -36,7 +36,8 @@ SETTINGS = [
     *("data.frames=32", "data.height=256", "data.width=256", "data.validation_fraction=0.15"),
     *("model.blocks=8", "model.heads=4", "model.head_size=128", "model.mlp_size=1536"),
     "model.positions=rope",
-    *("trainer.global_batch=1", "trainer.compile=true", "trainer.ema_decay=0"),
+    *("trainer.global_batch=1", "trainer.compile=true", "trainer.cuda_graphs=true"),
+    *("trainer.ema_decay=0", "attention.observe_every=32"),
     *("optimizer.lr=6e-4", "optimizer.warmup_steps=30", "objective.shift=3"),
     *("checkpoint.every=500", "validation.every=0", "wandb.mode=disabled"),
 ]
@@ -92,14 +93,20 @@ def run_seed(options: argparse.Namespace, seed: int, arms: dict[str, str]) -> No
             *("optimizer.schedule=linear", "optimizer.final_lr_ratio=0", *overrides.split()),
         )
         result = {"arm": name, "seed": seed, **measure(config, start + 1)}
+        if options.shared_gpu:
+            result["seconds"] = None
         results[name].parent.mkdir(exist_ok=True)
         results[name].write_text(json.dumps(result) + "\n")
 
 
 def steps_in_equal_time(results: dict[str, Path]) -> int:
-    if not (results["dense"].exists() and results["dsv"].exists()):
-        raise UserError(f"{EQUAL_TIME} needs the times of dense and dsv. Put those arms before it.")
-    dense, dsv = (json.loads(results[name].read_text()) for name in ("dense", "dsv"))
+    paths = results["dense"], results["dsv"]
+    dense, dsv = (json.loads(path.read_text()) if path.exists() else {} for path in paths)
+    if not (dense.get("seconds") and dsv.get("seconds")):
+        raise UserError(
+            f"{EQUAL_TIME} needs the times of dense and dsv. Put those arms before it, and run "
+            "them without --shared-gpu."
+        )
     return math.ceil(dense["steps"] * dsv["seconds"] / dense["seconds"])
 
 
@@ -117,6 +124,7 @@ def measure(config: Config, start: int) -> dict[str, Any]:
         "seconds": stage_seconds(rows),
         "keys": 1 - fmean(row["sparsity"] for row in rows),
         "loss": fixed_loss(trainer, clips, TIMES_PER_CLIP),
+        "training_loss": fmean(row["loss"] for row in rows[-math.ceil(len(rows) / 5) :]),
         "loss_gaps": {row["step"]: row["loss_gap"] for row in rows if "loss_gap" in row},
     }
 
@@ -138,21 +146,30 @@ def table(folder: Path) -> str:
         raise UserError(f"{folder / 'results'} has no dense arm to compare with. Run the study.")
     dense = arms["dense"]
     lines = [
-        "| Arm | Steps | Keys | Speed | Held-out loss | Over dense | For each seed |",
-        "|---" * 7 + "|",
+        "| Arm | Steps | Keys | Speed | Held-out loss | Over dense | For each seed | "
+        "Late training loss over dense |",
+        "|---" * 8 + "|",
     ]
     for name in [name for name in ARMS if name in arms] + sorted(arms.keys() - ARMS.keys()):
         if pairs := [(ours, dense[seed]) for seed, ours in arms[name].items() if seed in dense]:
             gaps = [ours["loss"] / base["loss"] - 1 for ours, base in pairs]
-            speed = fmean(b["seconds"] / b["steps"] * a["steps"] / a["seconds"] for a, b in pairs)
+            late = fmean(a["training_loss"] / b["training_loss"] - 1 for a, b in pairs)
             steps, keys, loss = (
                 fmean(a[key] for a, _ in pairs) for key in ("steps", "keys", "loss")
             )
             lines.append(
-                f"| `{name}` | {steps:.0f} | {keys:.1%} | {speed:.2f}x | {loss:.4f} | "
-                f"{fmean(gaps):+.2%} | {', '.join(f'{gap:+.2%}' for gap in gaps)} |"
+                f"| `{name}` | {steps:.0f} | {keys:.1%} | {speed(pairs)} | {loss:.4f} | "
+                f"{fmean(gaps):+.2%} | {', '.join(f'{gap:+.2%}' for gap in gaps)} | "
+                # A shorter run ends on other clips and times.
+                f"{'' if name == EQUAL_TIME else f'{late:+.1%}'} |"
             )
     return "\n".join(lines)
+
+
+def speed(pairs: list[tuple[dict[str, Any], dict[str, Any]]]) -> str:
+    timed = [(a, b) for a, b in pairs if a["seconds"] and b["seconds"]]
+    ratios = [b["seconds"] / b["steps"] * a["steps"] / a["seconds"] for a, b in timed]
+    return f"{fmean(ratios):.2f}x" if ratios else ""
 
 
 def main() -> None:
@@ -165,6 +182,7 @@ def main() -> None:
     parser.add_argument("--arm", action="append", help="NAME, or 'NAME=key=value key=value'")
     parser.add_argument("--start-steps", type=int, default=1500)
     parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--shared-gpu", action="store_true", help="record no times")
     parser.add_argument("--table", action="store_true")
     options = parser.parse_intermixed_args()
     arms = {}
@@ -180,7 +198,8 @@ def main() -> None:
     try:
         for seed in [] if options.table else options.seeds:
             run_seed(options, seed, arms)
-        print(table(options.dir))
+        if options.table or any(options.dir.glob("results/dense-*.json")):
+            print(table(options.dir))
     except UserError as error:
         sys.exit(f"error: {error}")
 

@@ -27,10 +27,17 @@ def test_the_table_pairs_each_arm_with_the_dense_run_of_its_seed(tmp_path):
             "seconds": seconds,
             "steps": 50,
             "keys": 0.25,
+            "training_loss": loss**2,
         }
         (tmp_path / "results" / f"{arm}-{seed}.json").write_text(json.dumps(result))
     last = STUDY["table"](tmp_path).splitlines()[-1]
-    assert last == "| `dsv` | 50 | 25.0% | 2.50x | 1.5050 | +1.00% | +3.00%, -1.00% |"
+    assert last == "| `dsv` | 50 | 25.0% | 2.50x | 1.5050 | +1.00% | +3.00%, -1.00% | +2.0% |"
+
+
+def test_a_run_on_a_shared_gpu_counts_for_no_speed():
+    dense, untimed = {"seconds": 9, "steps": 3}, {"seconds": None, "steps": 3}
+    assert STUDY["speed"]([(untimed, dense), ({"seconds": 2, "steps": 2}, dense)]) == "3.00x"
+    assert STUDY["speed"]([(untimed, dense)]) == ""
 
 
 @pytest.mark.slow
