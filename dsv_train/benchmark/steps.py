@@ -22,6 +22,7 @@ from dsv_train.training.step import train_step
 from dsv_train.training.trainer import Trainer, build_trainer
 
 _SECONDS_OF_STEPS = 1.0
+_CLOSE_RACE = 10
 _DENSE = AttentionConfig(kind="dense")
 
 
@@ -47,7 +48,8 @@ class _Stepper:
     def __init__(self, config: Config, tokens: int, device: torch.device) -> None:
         gc.collect()
         self.trainer, self.batch = _build(config, tokens, device)
-        self.kept = 1.0
+        self.kept, attention = 1.0, self.trainer.attention
+        self.observes = attention.observer is not None and not attention.stages.futile
         self.milliseconds(observed=True)
 
     def milliseconds(self, observed: bool) -> float:
@@ -120,8 +122,10 @@ def _time_in_turns(
 ) -> Iterator[Result]:
     """The median step, plus its share of what the occasional observed step adds."""
     times: dict[tuple[_Stepper, bool], list[float]] = {(each, False): [] for each in steppers}
-    times |= {(each, True): [] for each in steppers if each.trainer.attention.observer}
-    while sum(map(sum, times.values())) < 1000 * _SECONDS_OF_STEPS * len(times):
+    times |= {(each, True): [] for each in steppers if each.observes}
+    # Telling close times apart on a noisy host takes more steps.
+    seconds = _SECONDS_OF_STEPS * (len(times) if len(steppers) == 1 else _CLOSE_RACE)
+    while sum(map(sum, times.values())) < 1000 * seconds:
         for (stepper, observed), seen in times.items():
             seen.append(stepper.milliseconds(observed))
     for stepper in steppers:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,9 @@ _INDEX_MEMORY_SHARE = 0.1
 _MOST_TIMED_TOKENS = 2**19
 # A gain smaller than this is within the timing's noise and the cost of observing.
 _LEAST_GAIN = 1.05
+# Inside a step, the GPU may wait for all of the host's launches. Compilation and checkpointing
+# wrap each in their own dispatch, which makes them take about twice as long as when timed alone.
+_LAUNCH_CHARGE = 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Workload:
     heads: int  # Times the clips in a pass.
     head_size: int
     dtype: torch.dtype
+    replayed: bool = False  # By a CUDA graph, so that launches cost the host nothing.
 
 
 def density_limits(
@@ -118,7 +123,8 @@ def _cached_crossover(
 def _measure_crossover(
     config: AttentionConfig, work: Workload, most: float, device: torch.device
 ) -> float:
-    work = replace(work, heads=max(1, min(work.heads, _MOST_TIMED_TOKENS // work.tokens)))
+    heads = max(1, min(work.heads, _MOST_TIMED_TOKENS // work.tokens))
+    timed_share, work = heads / work.heads, replace(work, heads=heads)
     generator = torch.Generator(device).manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -132,7 +138,8 @@ def _measure_crossover(
     tiles = count_runs(work.tokens, config.tile_size)
 
     def seconds(attend: Callable[[], Tensor]) -> float:
-        return _best_seconds(lambda: torch.autograd.grad(attend(), inputs, grad), device)
+        whole, launching = _time(lambda: torch.autograd.grad(attend(), inputs, grad), device)
+        return whole + (0 if work.replayed else _LAUNCH_CHARGE * launching * timed_share)
 
     def sparse_timing(density: float) -> tuple[float, float]:
         count = max(1, round(density * tiles))
@@ -155,14 +162,16 @@ def _measure_crossover(
     return crossover(dense, sparse_timing(0.05 * most), sparse_timing(0.6 * most))
 
 
-def _best_seconds(run: Callable[[], object], device: torch.device) -> float:
-    """By the host's clock, since launch overhead is what decides on short clips."""
+def _time(run: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """The least seconds until the GPU has finished, and the usual until the host has."""
     run()
     times: list[float] = []
+    launches = []
     while len(times) < 20 and sum(times) < 0.5:
         torch.cuda.synchronize(device)
         start = time.perf_counter()
         run()
+        launches.append(time.perf_counter() - start)
         torch.cuda.synchronize(device)
         times.append(time.perf_counter() - start)
-    return min(times)
+    return min(times), median(launches)

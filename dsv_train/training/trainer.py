@@ -53,7 +53,8 @@ def build_runner(config: Config, mesh: Mesh, data: DataShape, backward: bool = T
     dtype = compute_dtype(config.trainer.precision, mesh.device)
     lengths = sorted({count_tokens(config, shape) for shape in data.shapes})
     held = config.model.blocks if backward and config.trainer.recompute != "all" else 1
-    limits = _agreed_limits(config, mesh, lengths, dtype, held)
+    replayed = backward and config.trainer.cuda_graphs
+    limits = _agreed_limits(config, mesh, lengths, dtype, held, replayed)
     attention = AttentionController(
         config.attention, config.model, config.parallel, mesh, limits, config.run.seed
     )
@@ -79,7 +80,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def _agreed_limits(
-    config: Config, mesh: Mesh, lengths: list[int], dtype: torch.dtype, held: int
+    config: Config, mesh: Mesh, lengths: list[int], dtype: torch.dtype, held: int, replayed: bool
 ) -> dict[int, DensityLimit]:
     """The first rank's measurements, since all ranks must dispatch alike.
 
@@ -89,6 +90,6 @@ def _agreed_limits(
     if mesh.world.rank == 0:
         clips = min(config.trainer.micro_batch, config.trainer.global_batch // mesh.data_ranks)
         heads = math.ceil(clips * config.model.heads / mesh.context.size)
-        works = [Workload(tokens, heads, config.model.head_size, dtype) for tokens in lengths]
+        works = [Workload(n, heads, config.model.head_size, dtype, replayed) for n in lengths]
         limits = density_limits(config.attention, works, held, mesh.device)
     return mesh.world.from_first(limits)

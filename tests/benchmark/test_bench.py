@@ -41,7 +41,7 @@ def test_bench_reports_every_part(tmp_path, monkeypatch, capsys):
 
     rows = json.loads((tmp_path / "bench.json").read_text())["results"]
     kept = {(row["part"], row["density"], row["name"]): row["kept"] for row in rows}
-    assert kept["trained", 0.5, "dsv"] == 0.5
+    assert kept["trained", 0.25, "dsv"] == 0.25
     assert kept["attention", 0.25, "dsv_whole"] == kept["step", 0.25, "dsv"] == 0.25
     assert kept["attention", 0.25, "flash"] == kept["step", 0.25, "dense"] == 1
     assert (kept["auto", 0.25, "dsv"], kept["auto", 0.9, "dsv"]) == (0.25, 1)

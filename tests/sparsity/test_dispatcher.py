@@ -44,6 +44,16 @@ def test_the_rules_that_need_no_timing():
     assert limit(default_run, "cuda").density == 0.75
 
 
+@pytest.mark.parametrize("replayed, expected", [(True, 0.75), (False, (11.1 / 1.05 - 7) / 12)])
+def test_launches_are_charged_unless_a_graph_replays_them(replayed, expected, monkeypatch):
+    """Sparse attention takes 1 + 12 x density, and launching it takes 3 against dense's 0.3."""
+    timings = iter([(10.5, 0.3), (1 + 12 * 0.05, 3), (1 + 12 * 0.6, 3)])
+    monkeypatch.setattr(dispatcher, "_time", lambda run, device: next(timings))
+    work = Workload(20 * 64, 1, 16, torch.float32, replayed)
+    found = dispatcher._measure_crossover(AttentionConfig(), work, 1, torch.device("cpu"))
+    assert found == pytest.approx(expected)
+
+
 @pytest.mark.gpu
 def test_the_crossover_is_measured_once(device, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
