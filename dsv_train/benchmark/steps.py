@@ -19,7 +19,7 @@ from dsv_train.sparsity.budgets import PROFILE_DENSITIES
 from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.training.sampling import Request, guided_flow
 from dsv_train.training.step import train_step
-from dsv_train.training.trainer import Trainer, build_trainer
+from dsv_train.training.trainer import Trainer, build_trainer, peak_memory
 
 _SECONDS_OF_STEPS = 1.0
 _CLOSE_RACE = 10
@@ -51,6 +51,8 @@ class _Stepper:
         self.kept, attention = 1.0, self.trainer.attention
         self.observes = attention.observer is not None and not attention.stages.futile
         self.milliseconds(observed=True)
+        if self.trainer.graphs is not None:
+            self.milliseconds(observed=False)  # Records the graph.
 
     def milliseconds(self, observed: bool) -> float:
         trainer = self.trainer
@@ -67,10 +69,9 @@ def time_steps(config: Config, tokens: int, device: torch.device) -> Iterator[Re
 
     def alone(attention: AttentionConfig, density: float) -> Result:
         stepper = _Stepper(replace(config, attention=attention), tokens, device)
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
+        peak_memory(stepper.trainer)
         (result,) = _time_in_turns([stepper], "step", tokens, density)
-        peak = torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else None
+        peak = peak_memory(stepper.trainer) / 1e9 if device.type == "cuda" else None
         return replace(result, memory_gb=peak)
 
     dense = alone(_DENSE, 1)

@@ -27,6 +27,11 @@ _MOST_GPUS_TRIED = 1024
 
 def run(config: Config) -> None:
     clips, gpus, path = find_clips(config), config.plan.gpus, config.plan.profile
+    if config.trainer.cuda_graphs and gpus > 1:
+        raise UserError(
+            f"trainer.cuda_graphs=true works on one GPU, and plan.gpus is {gpus}. "
+            "Set trainer.cuda_graphs=false."
+        )
     profile = read_profile(Path(path).expanduser()) if path else Profile.unobserved()
     options = list(forecasts(config, clips, gpus, profile))
     if not options:

@@ -88,7 +88,11 @@ def step_memory(scenario: Scenario, demands: list[Demand], plans: list[Plan]) ->
             kept += wide + attention.results * (recompute == "keep_attention")
     last_norm = _LAST_NORM_COPIES * 4 * scenario.rows * config.model.width
     moments.append(StepMemory(_state_bytes(scenario, finished=0), kept, last_norm))
-    return max(moments, key=sum)
+    peak = max(moments, key=sum)
+    if config.trainer.cuda_graphs and scenario.gpus == 1:
+        # A graph has its own gradients and activations, beside those of an observed step.
+        return StepMemory(peak.state + 4 * scenario.parameters, 2 * peak.kept, 2 * peak.working)
+    return peak
 
 
 def _state_bytes(scenario: Scenario, finished: int) -> float:

@@ -2,8 +2,6 @@
 
 import logging
 import math
-import resource
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -33,7 +31,7 @@ from dsv_train.training.start import (
     ready_folder,
 )
 from dsv_train.training.step import train_step
-from dsv_train.training.trainer import Trainer, build_trainer, count_tokens
+from dsv_train.training.trainer import Trainer, build_trainer, count_tokens, peak_memory
 from dsv_train.training.validation import validation_loss
 from dsv_train.training.watch import Watch
 
@@ -165,24 +163,9 @@ def _timed_step(
         "tokens_per_second": cells / math.prod(trainer.config.model.patch) / seconds,
         "step_seconds": seconds,
         "data_seconds": waited,
-        "memory_gb": _peak_memory(trainer) / 1e9,
+        "memory_gb": peak_memory(trainer) / 1e9,
     }
     return row | speed, batches
-
-
-def _peak_memory(trainer: Trainer) -> int:
-    """In bytes: a GPU's since the last call, or else the process's since it began."""
-    device = trainer.mesh.device
-    if device.type == "cuda":
-        # What a graph works in counts as reserved only.
-        measure = (
-            torch.cuda.max_memory_reserved if trainer.graphs else torch.cuda.max_memory_allocated
-        )
-        peak = measure(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        return peak
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -1,6 +1,8 @@
 """Everything that a step works on, and how it is put together."""
 
 import math
+import resource
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -77,6 +79,21 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     use_bf16 = precision == "bf16" or (precision == "auto" and has_bf16)
     return torch.bfloat16 if use_bf16 else torch.float32
+
+
+def peak_memory(trainer: Trainer) -> int:
+    """In bytes: a GPU's since the last call, or else the process's since it began."""
+    device = trainer.mesh.device
+    if device.type == "cuda":
+        # What a graph works in counts as reserved only.
+        measure = (
+            torch.cuda.max_memory_reserved if trainer.graphs else torch.cuda.max_memory_allocated
+        )
+        peak = measure(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _agreed_limits(

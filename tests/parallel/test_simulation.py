@@ -105,6 +105,7 @@ def test_a_layout_that_cannot_share_the_batch_lists_those_that_can(plan):
     [
         ("plan.gpus=12", "Set it to 8 or 16"),
         ("plan.gpus=0", "plan.gpus=0"),
+        ("trainer.cuda_graphs=true", "plan.gpus is 8"),
         ("plan.profile=/no/such/run", "plan.profile: /no/such/run"),
         ("data.vae=/no/such/vae", "data.vae=/no/such/vae"),
         ("plan.tokens=1", "trainer.global_batch=8"),
