@@ -56,7 +56,8 @@ def test_the_default_run(tmp_path):
     assert [row["step"] for row in rows] == list(range(1, 151))
     assert rows[-1]["val_loss"] < rows[49]["val_loss"]
     assert rows[-1]["tokens_per_second"] * rows[-1]["step_seconds"] == pytest.approx(2 * 1024)
-    assert 0.5 <= rows[-1]["block_3/kept_mass"] <= 1
+    assert rows[-1]["block_3/sparsity"] == 0.75
+    assert 0.25 < rows[-1]["block_3/kept_mass"] <= 1  # More than as many keys at random.
     for words in ("1,024 tokens", "offline", "warming up", "turns sparse", "150/150"):
         assert words in done.stderr
     assert list(run_dir.glob("wandb/offline-run-*/*.wandb"))

@@ -14,6 +14,7 @@ from torch.fx.experimental.sym_node import DynamicInt
 from dsv_train.kernels.select import select_tiles
 from dsv_train.kernels.selection import Selection, count_runs
 from dsv_train.models.layout import TokenLayout
+from dsv_train.sparsity.budgets import near_count
 from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.sparsity.groups import (
     Geometry,
@@ -40,7 +41,7 @@ class Share:
 @lru_cache(maxsize=256)
 def clip_geometry(whole: TokenLayout, config: AttentionConfig) -> Geometry:
     group_size, tile_size = config.group_size, config.tile_size
-    near = int(config.near_density * count_runs(whole.total, tile_size))
+    near = near_count(config, whole.total)
     return Geometry(
         None if config.probes else group_centres(whole.positions, group_size),
         nearest_tiles(whole.positions, near, group_size, tile_size) if near else None,

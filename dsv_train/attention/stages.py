@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dsv_train.kernels.selection import count_runs
-from dsv_train.sparsity.budgets import Budget, budget
+from dsv_train.sparsity.budgets import Budget, budget, near_count
 from dsv_train.sparsity.config import AttentionConfig
 from dsv_train.sparsity.guard import DENSE, GuardState, steered
 from dsv_train.sparsity.schedule import (
@@ -212,7 +212,12 @@ class Stages:
         text = f"turns sparse, keeping {kept.density:.0%} of the keys"
         if loss is None:
             return text
-        return f"{text} and {kept.mass:.0%} of the mass (predictor loss {loss:.3g})"
+        text += f" and {kept.mass:.0%} of the mass (predictor loss {loss:.3g})"
+        if kept.counts.max() <= near_count(self.config, self.longest):
+            text += (
+                f", as a mere window: attention.near_density={self.config.near_density} fills it"
+            )
+        return text
 
 
 def _name_blocks(blocks: list[int]) -> str:

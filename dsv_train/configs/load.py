@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dsv_train.configs.schema import Config
+from dsv_train.configs.schema import Config, as_it_ran
 from dsv_train.configs.wan import follow_pretrained
 from dsv_train.errors import UserError, check_choice
 
@@ -67,8 +67,8 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
 def read_config(path: Path) -> Config:
     """The config that a run saved. Keys added by later releases take their defaults."""
     try:
-        return _build(Config, yaml.safe_load(path.read_text(encoding="utf-8")))
-    except (OSError, yaml.YAMLError, KeyError, AttributeError) as error:
+        return _build(Config, as_it_ran(yaml.safe_load(path.read_text(encoding="utf-8"))))
+    except (OSError, yaml.YAMLError, KeyError, AttributeError, TypeError) as error:
         raise UserError(
             f"{path} is not a config that this release can read ({error!r}). "
             "Name the folder of a run, or upgrade dsv_train."

@@ -1,6 +1,7 @@
 """The whole config. Each section's class gives its keys' types, defaults and legal ranges."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from dsv_train.configs import training
 from dsv_train.configs.bench import BenchConfig
@@ -42,3 +43,8 @@ class Config:
                 f"attention.rank={self.attention.rank} is above model.head_size="
                 f"{self.model.head_size}, so it would save nothing. Set attention.rank=16."
             )
+
+
+def as_it_ran(saved: dict[str, Any]) -> dict[str, Any]:
+    """A saved config, with the keys that it lacks and whose defaults would change its run."""
+    return saved | {"attention": {"near_density": 0.0} | saved.get("attention", {})}

@@ -49,6 +49,11 @@ def tile_counts(config: AttentionConfig, densities: np.ndarray, tokens: int) -> 
     return np.clip(np.ceil(densities * tiles - 1e-6), own, tiles).astype(np.int32)
 
 
+def near_count(config: AttentionConfig, tokens: int) -> int:
+    """The tiles that a group keeps for being nearest, if its budget allows."""
+    return int(config.near_density * count_runs(tokens, config.tile_size))
+
+
 def kept_mass(profiles: np.ndarray, densities: np.ndarray) -> float:
     """The mass kept at these densities, as a mean over the heads."""
     pairs = zip(densities, profiles, strict=True)

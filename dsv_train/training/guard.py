@@ -63,7 +63,8 @@ def check_gap(trainer: Trainer, cache: LatentCache) -> dict[str, float]:
         )
     elif not gap <= config.tolerance:
         advice = (
-            "Keep more keys, or let attention.guard=steer choose how many"
+            f"Raise attention.{'density' if config.density else 'max_density'} to keep more keys, "
+            "or let attention.guard=steer choose how many"
             if before.due
             else f"The model has yet to adapt; the next check is at step {step + wait}"
         )

@@ -102,3 +102,11 @@ def test_state_survives_json():
     settle(stages, 0.1, 0.2)
     restored.load_json(json.loads(json.dumps(stages.to_json())))
     assert restored.metrics([TOKENS]) == stages.metrics([TOKENS])
+
+
+@pytest.mark.parametrize("density, is_window", [(0.03, True), (0.1, False)])
+def test_the_log_says_when_the_near_tiles_leave_the_predictor_no_choice(density, is_window, caplog):
+    caplog.set_level("INFO", "dsv_train")
+    settle(stages_of(density=density), 0.1, 0.2)
+    assert "turns sparse" in caplog.text
+    assert ("a mere window" in caplog.text) == is_window

@@ -94,7 +94,7 @@ def test_a_fixed_density_is_not_steered_but_warned_of(cache, tmp_path, monkeypat
     assert rows_of(tmp_path)[-1]["sparsity"] == pytest.approx(0.6)
     first, second = (line for line in log.messages if "raises the loss by 60.00%" in line)
     assert f"the next check is at step {FIRST_SPARSE_STEP + 2}" in first
-    assert "Keep more keys" in second
+    assert "Raise attention.density" in second
 
 
 def test_steering_agrees_across_ranks_and_resumes(cache, tmp_path):

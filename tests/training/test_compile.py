@@ -13,6 +13,7 @@ MOVING_BUDGETS = [
     "attention.observe_every=1",
     "attention.mass=0.6",
     "attention.max_density=1",
+    "attention.near_density=0.2",
     "optimizer.lr=0.02",
     "trainer.global_batch=1",
 ]
@@ -44,7 +45,7 @@ def test_one_graph_for_each_stage_serves_all_blocks_and_budgets(monkeypatch):
 )
 def test_compiled_blocks_take_clips_of_several_shapes(attention, monkeypatch):
     compile_with("aot_eager", monkeypatch)
-    data = RandomData(((5, 9, 10), (4, 8, 8), (1, 7, 9)))
+    data = RandomData(((9, 15, 16), (4, 8, 8), (1, 7, 9)))
     overrides = [f"attention={attention}", *SPARSE_FROM_STEP_2, "attention.density=0.5"]
     rows = take_steps(small_trainer(*overrides, "trainer.compile=true", data=data), 4, data)
     expected = take_steps(small_trainer(*overrides, data=data), 4, data)

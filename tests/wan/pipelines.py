@@ -14,9 +14,11 @@ from tests.small_runs import SPARSE_FROM_STEP_2, RandomData
 
 TEXT_DIM, IMAGE_DIM, IMAGE_TOKENS = 16, 8, 5
 # 300 tokens. At this rate four steps move the weights by far more than any test's tolerance.
-RUN = [*SPARSE_FROM_STEP_2, "attention.density=0.6", "attention.rank=8", "attention.guard_clips=1"]
+RUN = [*SPARSE_FROM_STEP_2, "attention.rank=8", "attention.guard_clips=1"]
 RUN += ["data.frames=9", "data.height=160", "data.width=160", "data.validation_fraction=0.3"]
 RUN += [
+    "attention.density=0.8",
+    "attention.near_density=0.6",
     "trainer.steps=4",
     "optimizer.lr=0.01",
     "optimizer.warmup_steps=0",

@@ -186,5 +186,5 @@ def test_the_example_writes_a_video(exports, t2v, tmp_path, monkeypatch):
     words = [t2v, exports["lora"], "a cat", tmp_path / "cat.webp", "--size", 5, 160, 160]
     monkeypatch.setattr(sys, "argv", [script, *map(str, words), "--steps", "2"])
     pipeline = runpy.run_path(script)["pipeline"]
-    assert pipeline.transformer.blocks[0].attn1.processor.attend.selector.counts.tolist() == [3] * 3
+    assert pipeline.transformer.blocks[0].attn1.processor.attend.selector.counts.tolist() == [4] * 3
     assert Image.open(tmp_path / "cat.webp").size == (160, 160)

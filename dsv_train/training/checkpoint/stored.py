@@ -17,7 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from dsv_train.configs.schema import Config
+from dsv_train.configs.schema import Config, as_it_ran
 from dsv_train.errors import UserError
 from dsv_train.parallel.ranks import RankGroup
 from dsv_train.sparsity.predictor import projections
@@ -168,7 +168,7 @@ def open_checkpoint(
 
 def saved_config(tree: dict[str, Any]) -> Config:
     """Keys that came with a later release have their defaults, unless those would change a run."""
-    return _build(Config, tree | {"attention": {"near_density": 0.0} | tree["attention"]})
+    return _build(Config, as_it_ran(tree))
 
 
 def sha256(path: Path) -> str:
