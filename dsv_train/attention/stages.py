@@ -217,6 +217,8 @@ class Stages:
             text += (
                 f", as a mere window: attention.near_density={self.config.near_density} fills it"
             )
+        elif self.config.density is None and kept.density >= self.config.max_density:
+            text += f", which is all that attention.max_density={self.config.max_density} allows"
         return text
 
 

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
@@ -45,7 +46,8 @@ def run(config: Config) -> None:
         print(f"\nAs configured: {_describe_configured(config, clips, profile)}")
     if not best.fits:
         raise UserError(_explain_misfit(config, best, profile))
-    print(f"\n{_describe_best(best)}\n\n{_launch_line(best, sys.argv[2:])}")
+    print(f"\n{_describe_best(best)}\n")
+    print(*_reminders(config), _launch_line(best, sys.argv[2:]), sep="\n")
 
 
 def _describe_run(best: Forecast, profile: Profile) -> str:
@@ -164,6 +166,13 @@ def _layout_overrides(config: Config) -> list[str]:
         f"parallel.replicas={config.parallel.replicas}",
         f"trainer.recompute={config.trainer.recompute}",
     ]
+
+
+def _reminders(config: Config) -> Iterator[str]:
+    if config.data.path is None and not Path(config.data.cache or "").is_dir():
+        yield "Add data.path and run.dir, or this trains on the built-in clips."
+    if config.plan.tokens:
+        yield "plan.tokens does not size the clips: set data.frames, data.height and data.width."
 
 
 def _launch_line(best: Forecast, typed: list[str]) -> str:

@@ -20,7 +20,11 @@ from dsv_train.errors import UserError, check_choice
 
 _FOLDER = Path(__file__).resolve().parent
 _TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
-_LIST_EXAMPLES = {"checkpoint.milestones": "1000,5000", "data.buckets": "17x256x448,17x448x256"}
+_LIST_EXAMPLES = {
+    "checkpoint.milestones": "1000,5000",
+    "data.buckets": "17x256x448,17x448x256",
+    "bench.tokens": "32768",
+}
 
 
 def load_config(overrides: Sequence[str] = ()) -> Config:

@@ -66,12 +66,12 @@ def check_gap(trainer: Trainer, cache: LatentCache) -> dict[str, float]:
             f"Raise attention.{'density' if config.density else 'max_density'} to keep more keys, "
             "or let attention.guard=steer choose how many"
             if before.due
-            else f"The model has yet to adapt; the next check is at step {step + wait}"
+            else f"The model has yet to adapt: judge it by a check at step {step + wait} or later"
         )
         logger.warning(
             "Step %d: sparse attention raises the loss by %.2f%%, which is over "
-            "attention.tolerance=%s. %s.",
-            *(step, 100 * gap, config.tolerance, advice),
+            "attention.tolerance=%s (%g%%). %s.",
+            *(step, 100 * gap, config.tolerance, 100 * config.tolerance, advice),
         )
     return {"loss_gap": gap}
 

@@ -110,3 +110,10 @@ def test_the_log_says_when_the_near_tiles_leave_the_predictor_no_choice(density,
     settle(stages_of(density=density), 0.1, 0.2)
     assert "turns sparse" in caplog.text
     assert ("a mere window" in caplog.text) == is_window
+
+
+@pytest.mark.parametrize("needed, is_capped", [(0.1, False), (0.8, True)])
+def test_the_log_names_the_bound_that_overrules_the_mass(needed, is_capped, caplog):
+    caplog.set_level("INFO", "dsv_train")
+    settle(stages_of(max_density=0.2), 0.1, needed)
+    assert ("attention.max_density=0.2 allows" in caplog.text) == is_capped

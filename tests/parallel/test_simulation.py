@@ -75,6 +75,7 @@ def test_the_launch_line_is_a_valid_run_of_the_recommended_layout(plan):
     assert row[:3] == list(map(str, layout))
     assert float(row[3]) <= 72
     assert (config.run.dir, config.model.blocks, config.plan.tokens) == ("my runs/a", 32, None)
+    assert "Add data.path" in text and "plan.tokens does not size" in text
     assert "2.7B parameters" in text and "simulated" in text
 
 

@@ -93,7 +93,7 @@ def test_a_fixed_density_is_not_steered_but_warned_of(cache, tmp_path, monkeypat
     train_here(tmp_path, cache, *STEER, "attention.density=0.4")
     assert rows_of(tmp_path)[-1]["sparsity"] == pytest.approx(0.6)
     first, second = (line for line in log.messages if "raises the loss by 60.00%" in line)
-    assert f"the next check is at step {FIRST_SPARSE_STEP + 2}" in first
+    assert f"a check at step {FIRST_SPARSE_STEP + 2}" in first
     assert "Raise attention.density" in second
 
 
