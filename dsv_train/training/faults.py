@@ -80,7 +80,7 @@ def _name_clips(clips: _Clips) -> str:
 
 
 @contextmanager
-def memory_advice(config: Config, mesh: Mesh) -> Iterator[None]:
+def memory_advice(config: Config, mesh: Mesh, *likeliest: str) -> Iterator[None]:
     """Turn running out of memory into a message that lists the settings that would help."""
     try:
         yield
@@ -89,7 +89,7 @@ def memory_advice(config: Config, mesh: Mesh) -> Iterator[None]:
         known = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if not known and not any(words in cause.lower() for words in _OUT_OF_MEMORY):
             raise
-        remedies = "".join(f"\n  {remedy}" for remedy in _remedies(config, mesh))
+        remedies = "".join(f"\n  {remedy}" for remedy in (*likeliest, *_remedies(config, mesh)))
         raise UserError(f"Out of memory. {cause}\nEach of these needs less:{remedies}") from error
 
 

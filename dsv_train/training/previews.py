@@ -9,10 +9,13 @@ import torch
 
 from dsv_train.data import LatentCache
 from dsv_train.evaluation.videos import add_to_manifest, write_video
+from dsv_train.training.faults import memory_advice
 from dsv_train.training.sampling import Request, sample_latents
 from dsv_train.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+_NO_VIDEOS = "validation.videos=0: it ran out while it sampled a video, so this alone should do"
 
 
 def previews_are_due(trainer: Trainer) -> bool:
@@ -31,7 +34,8 @@ def write_previews(trainer: Trainer, cache: LatentCache) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     mesh.world.barrier()
     codec = remembered(lambda: cache.codec(mesh.device))
-    with torch.compiler.set_stance("force_eager"):
+    # A pass that fails half-way leaves the other ranks in a collective, so the run cannot go on.
+    with memory_advice(config, mesh, _NO_VIDEOS), torch.compiler.set_stance("force_eager"):
         for request, latents in sample_latents(trainer, _requests(trainer, cache), config.sample):
             try:
                 if not latents.isfinite().all():

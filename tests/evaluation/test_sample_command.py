@@ -219,6 +219,18 @@ def test_lost_videos_cost_the_run_nothing(run_dir, tmp_path, monkeypatch):
     assert rows_of(tmp_path) == rows_of(run_dir)
 
 
+def test_running_out_of_memory_for_a_video_names_the_key_that_resumes(
+    run_dir, tmp_path, monkeypatch
+):
+    failing = Mock(side_effect=torch.OutOfMemoryError("Tried to allocate 2.00 GiB."))
+    monkeypatch.setattr("dsv_train.training.sampling.denoise", failing)
+    settings = [*RUN, f"run.dir={tmp_path}", f"data.cache={run_dir / 'cache'}"]
+    with pytest.raises(UserError, match=r"2\.00 GiB.*\n.*\n  validation\.videos=0"):
+        train(load_config(settings), torch.device("cpu"))
+    assert train(load_config([*settings, "validation.videos=0"]), torch.device("cpu")) == 0
+    assert rows_of(tmp_path) == rows_of(run_dir)
+
+
 def test_a_video_that_is_not_finite_is_not_written(run_dir, tmp_path, monkeypatch):
     monkeypatch.setattr("dsv_train.training.sampling.denoise", lambda _, x, *rest: x * torch.nan)
     settings = [*RUN, f"run.dir={tmp_path}", f"data.cache={run_dir / 'cache'}", "trainer.steps=1"]
