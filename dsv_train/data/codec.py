@@ -82,10 +82,24 @@ def check_sizes(config: DataConfig, spec: Spec, patch: Shape) -> None:
         )
         raise UserError(
             (f"In data.buckets, {size}: " if config.buckets else "")
-            + f"{wrong} cannot be cut into patches of model.patch={list(patch)} after the codec's "
-            f"compression ({spec['time']}x in time, {spec['space']}x in space). "
+            + f"{wrong} cannot be used: {_rules(size, spec, patch)}. "
             + (f"Set {fixes}." if fixes else "Set the first number of model.patch to 1.")
         )
+
+
+def _rules(size: Size, spec: Spec, patch: Shape) -> str:
+    """Those that the size breaks."""
+    rules = []
+    if (size.frames - 1) % spec["step"]:
+        rules.append(f"the VAE takes {spec['step']}k+1 frames")
+    if size.height % spec["space"] or size.width % spec["space"]:
+        rules.append(f"the codec takes sides that divide by {spec['space']}")
+    if any(cells % step for cells, step in zip(latent_shape(spec, size), patch, strict=True)):
+        rules.append(
+            f"model.patch={list(patch)} must divide the size after the codec's compression "
+            f"({spec['time']}x in time, {spec['space']}x in space)"
+        )
+    return ", and ".join(rules)
 
 
 def _frames_fit(frames: int, spec: Spec, patch_frames: int) -> bool:

@@ -147,6 +147,19 @@ def test_an_illegal_size_is_refused_with_the_nearest_legal_ones(
     assert str(error.value).endswith(advice)
 
 
+@pytest.mark.parametrize(
+    "size, cause",
+    [((16, 64, 64), "4k+1 frames"), ((17, 68, 64), "divide by 8"), ((17, 72, 64), "model.patch")],
+)
+def test_an_illegal_size_is_blamed_on_the_rule_that_it_breaks(tmp_path, size, cause):
+    save_vae("wan", tmp_path)
+    config = DataConfig(frames=size[0], height=size[1], width=size[2])
+    with pytest.raises(UserError) as error:
+        check_sizes(config, Vae.spec(str(tmp_path), False, {}), (1, 2, 2))
+    causes = "4k+1 frames", "divide by 8", "model.patch"
+    assert [each for each in causes if each in str(error.value)] == [cause]
+
+
 @pytest.mark.parametrize("kind", ["wan", "cogvideox", "hunyuan", "ltx"])
 def test_legal_frame_counts_survive_the_round_trip(tmp_path, kind):
     save_vae(kind, tmp_path)
