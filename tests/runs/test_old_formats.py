@@ -39,7 +39,8 @@ def pattern(part, name, shape):
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def old_run(request, tmp_path):
     with tarfile.open(archive_of(request.param)) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Since Python 3.11.4.
+        archive.extractall(tmp_path)
     assert open_checkpoint(tmp_path).state["format_version"] == request.param
     return tmp_path
 
