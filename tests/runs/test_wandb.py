@@ -24,7 +24,11 @@ def wandb(monkeypatch):
     mock = Mock()
     mock.Settings.model_fields = {}
     monkeypatch.setitem(sys.modules, "wandb", mock)
-    return mock
+    yield mock
+    # A sender that outlived its test would import the real wandb, over the next test's mock.
+    for thread in threading.enumerate():
+        if thread.name == "wandb":
+            thread.join(PATIENCE)
 
 
 def logged_steps(wandb):
