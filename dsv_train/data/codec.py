@@ -62,6 +62,10 @@ def latent_shape(spec: Spec, size: Size) -> Shape:
     return frames, size.height // spec["space"], size.width // spec["space"]
 
 
+def patch_divides(shape: Shape, patch: Shape) -> bool:
+    return not any(cells % step for cells, step in zip(shape, patch, strict=True))
+
+
 def check_sizes(config: DataConfig, spec: Spec, patch: Shape) -> None:
     """Refuse a size that the codec would alter or that the patches would not cover."""
     for size in config.sizes:
@@ -94,7 +98,7 @@ def _rules(size: Size, spec: Spec, patch: Shape) -> str:
         rules.append(f"the VAE takes {spec['step']}k+1 frames")
     if size.height % spec["space"] or size.width % spec["space"]:
         rules.append(f"the codec takes sides that divide by {spec['space']}")
-    if any(cells % step for cells, step in zip(latent_shape(spec, size), patch, strict=True)):
+    if not patch_divides(latent_shape(spec, size), patch):
         rules.append(
             f"model.patch={list(patch)} must divide the size after the codec's compression "
             f"({spec['time']}x in time, {spec['space']}x in space)"

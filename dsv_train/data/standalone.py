@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dsv_train.data.cache import LatentCache
-from dsv_train.data.codec import Shape
+from dsv_train.data.codec import Shape, patch_divides
 from dsv_train.data.config import DataConfig
 from dsv_train.errors import UserError
 
@@ -54,7 +54,7 @@ def check_stands_alone(cache: LatentCache, config: DataConfig, patch: Shape, why
             f"It was prepared with {held}. Use those values, or set data.path to the videos."
         )
     for size, shape in zip(cache.sizes, cache.shapes, strict=True):
-        if any(cells % step for cells, step in zip(shape, patch, strict=True)):
+        if not patch_divides(shape, patch):
             raise UserError(
                 f"model.patch={list(patch)} does not divide the {list(shape)} latents of the "
                 f"cache's {size} clips. Change model.patch, or prepare the videos again with it."
