@@ -21,7 +21,7 @@ from dsv_train.simulation.layouts import (
 )
 from dsv_train.simulation.memory import StepMemory
 from dsv_train.simulation.profile import Profile, read_profile
-from dsv_train.simulation.scenario import Clips, Scenario, find_clips
+from dsv_train.simulation.scenario import Clips, Scenario, cache_used_alone, find_clips
 
 _MOST_GPUS_TRIED = 1024
 
@@ -169,7 +169,7 @@ def _layout_overrides(config: Config) -> list[str]:
 
 
 def _reminders(config: Config) -> Iterator[str]:
-    if config.data.path is None and not Path(config.data.cache or "").is_dir():
+    if config.data.path is None and cache_used_alone(config.data) is None:
         yield "Add data.path and run.dir, or this trains on the built-in clips."
     if config.plan.tokens:
         yield "plan.tokens does not size the clips: set data.frames, data.height and data.width."

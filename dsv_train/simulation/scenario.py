@@ -42,7 +42,7 @@ def find_clips(config: Config) -> Clips:
     """From plan.tokens, a cache that is used alone, or the clip sizes and encoders' configs."""
     if config.plan.tokens is not None:
         return Clips(config.plan.tokens)
-    if (alone := _cache_used_alone(config.data)) is not None:
+    if (alone := cache_used_alone(config.data)) is not None:
         tokens = max(math.prod(config.model.token_grid(shape)) for shape in alone.shapes)
         return Clips(tokens, alone.latent_channels, alone.text_dim)
     try:
@@ -60,7 +60,7 @@ def find_clips(config: Config) -> Clips:
     return Clips(max(map(math.prod, grids)), codec["channels"], text_dim)
 
 
-def _cache_used_alone(config: DataConfig) -> LatentCache | None:
+def cache_used_alone(config: DataConfig) -> LatentCache | None:
     """Training takes the clips of such a cache, whatever the defaults of the size keys are."""
     if config.path is None and config.cache is not None:
         with suppress(UserError):

@@ -86,6 +86,14 @@ def test_a_cache_that_is_used_alone_gives_the_clips(tmp_path):
     assert find_clips(load_config([cache, "data.frames=32"])).tokens == 32 * 8 * 8
 
 
+def test_only_a_cache_of_the_user_s_clips_spares_the_reminder(plan, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_cache(tmp_path / "cache", Size(3, 40, 40))
+    (tmp_path / "empty").mkdir()
+    assert "Add data.path" not in plan(*LARGE, "data.cache='~/cache'")
+    assert "Add data.path" in plan(*LARGE, f"data.cache={tmp_path / 'empty'}")
+
+
 def test_what_does_not_fit_is_told_how_many_gpus_it_needs(plan):
     huge = ["model=moviegen_30b", "plan.tokens=524288"]
     with pytest.raises(UserError, match=r"No layout fits on plan\.gpus=8") as caught:
