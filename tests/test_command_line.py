@@ -60,7 +60,7 @@ def test_the_default_run(tmp_path):
     assert 0.25 < rows[-1]["block_3/kept_mass"] <= 1  # More than as many keys at random.
     for words in ("1,024 tokens", "offline", "warming up", "turns sparse", "150/150"):
         assert words in done.stderr
-    assert list(run_dir.glob("wandb/offline-run-*/*.wandb"))
+    assert list(run_dir.glob("wandb/offline-run-*/*.wandb")), done.stderr
     assert yaml.safe_load((run_dir / "config.yaml").read_text())["attention"]["kind"] == "dsv"
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ from dsv_train.training.run_dir import replace_file
 
 logger = logging.getLogger(__name__)
 
+# wandb allows its service 30 s, which a cold disk can exceed. The whole run would go unlogged.
+_SECONDS_TO_START = 600
 _SECONDS_TO_FINISH = 60
 _GOES_ON = "Training is not affected, and metrics.jsonl has every row."
 # Drawing holds the interpreter's lock, for which the training thread then waits.
@@ -33,6 +36,8 @@ def wandb_log(config: Config) -> Iterator[Callable[[Row, np.ndarray | None], Non
     if config.wandb.mode == "disabled":
         yield lambda row, heads: None
         return
+    # The service starts before wandb reads the settings that a run is given.
+    os.environ.setdefault("WANDB__SERVICE_WAIT", str(_SECONDS_TO_START))
     rows: SimpleQueue[Entry | None] = SimpleQueue()
     sender = threading.Thread(target=_send, args=(config, rows), name="wandb", daemon=True)
     sender.start()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import subprocess
 import sys
 import threading
 from functools import partial
@@ -88,6 +89,16 @@ def test_a_hang_stops_nothing(wandb, tmp_path, cache, log, monkeypatch):
     released.set()
 
 
+@pytest.mark.parametrize("users, seconds", [({}, "600"), ({"WANDB__SERVICE_WAIT": "5"}, "5")])
+def test_the_service_has_time_to_start(users, seconds, wandb, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(users))
+    seen = {}
+    wandb.login.side_effect = lambda **_: seen.update(os.environ)
+    with wandb_log.wandb_log(load_config([f"run.dir={tmp_path}", "wandb.mode=online"])):
+        pass
+    assert seen["WANDB__SERVICE_WAIT"] == seconds
+
+
 def record_rows(wandb, run_dir, steps, heads):
     """Of a run of 20,000 steps. Returns what wandb got, by step."""
     config = load_config([f"run.dir={run_dir}", "wandb.mode=offline", "trainer.steps=20000"])
@@ -138,11 +149,27 @@ def keep_wandb_at_home(home, _rank):
     os.environ.update(HOME=home, WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
 
 
+def start_the_service_late(home, rank):
+    """Later than the 30 s after which wandb gives up by itself."""
+    keep_wandb_at_home(home, rank)
+
+    class Late(subprocess.Popen):
+        def __init__(self, args, *rest, **options):
+            if str(args[0]).endswith("wandb-core"):
+                args = ["sh", "-c", 'sleep 35; exec "$@"', "sh", *args]
+            super().__init__(args, *rest, **options)
+
+    subprocess.Popen = Late
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs wandb")
-def test_the_real_library_stores_rows_heat_map_and_videos_offline(tmp_path, cache):
+@pytest.mark.parametrize(
+    "mishap", [keep_wandb_at_home, pytest.param(start_the_service_late, marks=pytest.mark.slow)]
+)
+def test_the_real_library_stores_rows_heat_map_and_videos_offline(mishap, tmp_path, cache):
     videos = "validation.videos=1", "sample.steps=2"
     settings = arguments(tmp_path, cache, "wandb.mode=offline", "trainer.steps=2", *videos)
-    ended = run_job(settings, mishap=partial(keep_wandb_at_home, str(tmp_path)))
+    ended = run_job(settings, mishap=partial(mishap, str(tmp_path)))
     assert ended.codes == [0] and "wandb failed" not in ended.logs[0], ended.logs
     run_id = (tmp_path / "wandb_id.txt").read_text()
     (stored,) = tmp_path.glob(f"wandb/offline-run-*/run-{run_id}.wandb")
