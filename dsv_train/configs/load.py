@@ -45,7 +45,7 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
     text = {key: value for key, value in pairs if hints.get(key) in (str, str | None)}
     for key, value in pairs:
         if key in hints and key not in text:
-            typed = _with_value(typed, key, value, hints[key])
+            _set_value(typed, key, value, hints[key])
     try:
         tree: Any = OmegaConf.to_container(typed, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -125,7 +125,7 @@ def _unknown_key(key: str, known: list[str]) -> str:
     return f"{key} is not a config key. `dsv train --help` lists them."
 
 
-def _with_value(typed: Any, key: str, value: str, hint: Any) -> Any:
+def _set_value(typed: Any, key: str, value: str, hint: Any) -> None:
     try:
         override = OverridesParser.create().parse_override(f"{key}={value}")
         if override.is_sweep_override():
@@ -134,7 +134,7 @@ def _with_value(typed: Any, key: str, value: str, hint: Any) -> Any:
             raise HydraException("a merge would pass over it")
         change = OmegaConf.create()
         OmegaConf.update(change, key, override.value())
-        return OmegaConf.merge(typed, change)
+        typed.merge_with(change)
     except (HydraException, OmegaConfBaseException, TypeError):
         if typing.get_origin(hint) in (list, tuple):
             present = ",".join(map(str, OmegaConf.select(typed, key)))
