@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 
 # Forked from a server that has done the imports, a rank starts in a fraction of a second.
-multiprocessing.set_forkserver_preload(["dsv_train.training.loop", "torch._dynamo"])
+multiprocessing.set_forkserver_preload(
+    ["dsv_train.commands.train", "torch._dynamo", "tests.preload"]
+)
 
 
 def run_on_ranks(count, function, *arguments):
