@@ -41,7 +41,11 @@ SETTINGS = [
     *("optimizer.lr=6e-4", "optimizer.warmup_steps=30", "objective.shift=3"),
     *("checkpoint.every=500", "validation.every=0", "wandb.mode=disabled"),
 ]
-SIXTEENTH = "attention.density=0.0625 attention.dispatch=always attention.guard=none"
+# No threshold: a block that waited for its predictor would see more keys than the baselines do.
+SIXTEENTH = (
+    "attention.density=0.0625 attention.threshold=1e9 attention.dispatch=always "
+    "attention.guard=none"
+)
 EQUAL_TIME = "dense_equal_time"
 ARMS = {
     "dense": "attention=dense",

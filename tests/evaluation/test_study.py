@@ -43,7 +43,7 @@ def test_a_run_on_a_shared_gpu_counts_for_no_speed():
 @pytest.mark.slow
 def test_arms_share_their_start_and_turn_sparse_at_the_same_step(tmp_path, monkeypatch):
     small = "data.frames=8 data.height=128 data.width=128 model.blocks=1 model.heads=1"
-    small += " model.head_size=32 trainer.compile=false attention.threshold=9"
+    small += " model.head_size=32 trainer.compile=false"
     arguments = [str(tmp_path), "--seeds=0", "--start-steps=4", "--steps=2", *small.split()]
     arms = ["dense", "dsv_sixteenth", "window_sixteenth", "pooled_sixteenth"]
     monkeypatch.setattr(sys, "argv", ["study", *arguments, *(f"--arm={arm}" for arm in arms)])
