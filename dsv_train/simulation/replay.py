@@ -1,7 +1,9 @@
 """Times one rank's share of a plan on one device, with the real exchange code and no network."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 
 import numpy as np
@@ -20,6 +22,7 @@ from dsv_train.sparsity.groups import Geometry
 
 # Arrivals start this far apart in the noise, out of step with any head size, or K would equal Q.
 _STRIDE, _STARTS = 2**16 + 64, 8
+_TIMED_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -82,27 +85,60 @@ def replay(
     link = _NoiseLink(_LoneRank(None, job.ranks, rank), noise)
     attend = ContextAttention(link, plan, job.tokens, device)
 
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    def run() -> tuple[float, float]:
-        start = now()
-        out = attend(q, k, v, selector)
-        middle = now()
-        torch.autograd.grad(out, (q, k, v), grad)
-        return middle - start, now() - middle
-
-    run()  # Compiles.
-    times = [run(), run()]
-    while len(times) < 25 and np.sum(times) < 0.2:
-        times.append(run())
-    forward, backward = map(median, zip(*times, strict=True))
+    forward, backward = _time_passes(
+        lambda: attend(q, k, v, selector),
+        lambda out: torch.autograd.grad(out, (q, k, v), grad),
+        device,
+    )
     remote = np.ones(job.heads)
     if selector is not None and attend.splits_sequence and heads:
         remote[heads] = _remote_shares(attend, selector, q.detach(), k.detach())
     return Replay(forward, backward, remote.tolist())
+
+
+def _time_passes(
+    forward: Callable[[], Tensor], backward: Callable[[Tensor], object], device: torch.device
+) -> tuple[float, float]:
+    """The median seconds of each. Passes follow one another as a model's blocks do, so the host
+    launches one while the GPU still runs the last.
+    """
+
+    def rounds(count: int) -> list[float]:
+        clock = _Clock(device)
+        for _ in range(count):
+            out = forward()
+            clock.mark()
+            backward(out)
+            clock.mark()
+        return clock.laps()
+
+    rounds(1)  # Compiles.
+    count = min(25, max(2, round(_TIMED_SECONDS / sum(rounds(1)))))
+    laps = rounds(1 + count)[2:]  # The first round finds the GPU idle.
+    return median(laps[::2]), median(laps[1::2])
+
+
+class _Clock:
+    """Notes when the device reaches a point, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._events: list[torch.cuda.Event] = []
+        self._times: list[float] = []
+        self.mark()
+
+    def mark(self) -> None:
+        if self._on_gpu:
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record()
+        else:
+            self._times.append(time.perf_counter())
+
+    def laps(self) -> list[float]:
+        if not self._on_gpu:
+            return [end - start for start, end in pairwise(self._times)]
+        self._events[-1].synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in pairwise(self._events)]
 
 
 def _remote_shares(
