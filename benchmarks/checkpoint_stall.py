@@ -2,9 +2,9 @@
 
     python benchmarks/checkpoint_stall.py [key=value ...]
 
-It trains the 0.8B model on random latents, on one GPU, and saves three times into a temporary
-folder; TMPDIR chooses the disk. On a CPU, add model=tiny data.frames=5 data.height=128
-data.width=128.
+It trains the 0.8B model on random latents of 32,768 tokens, on one GPU, and saves three times into
+a temporary folder; TMPDIR chooses the disk. On a CPU, add model=tiny data.frames=5
+data.height=128 data.width=128.
 """
 
 import resource
@@ -28,10 +28,11 @@ from dsv_train.training.trainer import Trainer, build_trainer
 
 DEFAULTS = [
     "model=moviegen_0_8b",
-    *("data.frames=29", "data.height=512", "data.width=512"),
+    *("data.frames=29", "data.height=1024", "data.width=1024"),
     *("trainer.global_batch=1", "trainer.compile=false"),
     # Predictors train but no block turns sparse, so that all rounds of steps cost the same.
     *("attention.warmup_steps=1", "attention.threshold=1e-9", "attention.dispatch=always"),
+    "attention.observe_every=1",
 ]
 SAVES = 3
 QUIET_ROUNDS = 2
