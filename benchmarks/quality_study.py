@@ -14,6 +14,7 @@ import json
 import logging
 import math
 import sys
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
@@ -37,7 +38,8 @@ SETTINGS = [
     *("model.blocks=8", "model.heads=4", "model.head_size=128", "model.mlp_size=1536"),
     "model.positions=rope",
     *("trainer.global_batch=1", "trainer.compile=true", "trainer.cuda_graphs=true"),
-    *("trainer.ema_decay=0", "attention.observe_every=32"),
+    "trainer.ema_decay=0",
+    "attention.observe_every=32",  # As in the presets of all full-size models.
     *("optimizer.lr=6e-4", "optimizer.warmup_steps=30", "objective.shift=3"),
     *("checkpoint.every=500", "validation.every=0", "wandb.mode=disabled"),
 ]
@@ -80,6 +82,16 @@ def run_seed(options: argparse.Namespace, seed: int, arms: dict[str, str]) -> No
     def after(name: str) -> tuple[str, str]:
         return f"checkpoint.start_from={folder / name}", "checkpoint.carry=all"
 
+    def branch(name: str, steps: int, *overrides: str) -> Config:
+        return run(
+            name,
+            *after("start"),
+            # One more dense step, in which another kind of selection is profiled.
+            f"attention.warmup_steps={start + 1}",
+            *(f"trainer.steps={start + 1 + steps}", f"optimizer.warmup_steps={start}"),
+            *("optimizer.schedule=linear", "optimizer.final_lr_ratio=0", *overrides),
+        )
+
     missing = {name: arm for name, arm in arms.items() if not results[name].exists()}
     if not missing:
         return
@@ -88,14 +100,11 @@ def run_seed(options: argparse.Namespace, seed: int, arms: dict[str, str]) -> No
     run("start", *after("unobserved"), f"attention.warmup_steps={start}", f"trainer.steps={start}")
     for name, overrides in missing.items():
         steps = steps_in_equal_time(results) if name == EQUAL_TIME else options.steps
-        config = run(
-            name,
-            *after("start"),
-            # One more dense step, in which another kind of selection is profiled.
-            f"attention.warmup_steps={start + 1}",
-            *(f"trainer.steps={start + 1 + steps}", f"optimizer.warmup_steps={start}"),
-            *("optimizer.schedule=linear", "optimizer.final_lr_ratio=0", *overrides.split()),
-        )
+        if not options.shared_gpu:
+            # Or the guard's first check and the first observed step would be charged for compiling.
+            with tempfile.TemporaryDirectory(dir=folder) as trial:
+                branch(Path(trial).name, 2, *overrides.split(), "attention.observe_every=2")
+        config = branch(name, steps, *overrides.split())
         result = {"arm": name, "seed": seed, **measure(config, start + 1)}
         if options.shared_gpu:
             result["seconds"] = None
@@ -126,6 +135,7 @@ def measure(config: Config, start: int) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(DEVICE) if DEVICE.type == "cuda" else "CPU",
         "steps": len(rows),
         "seconds": stage_seconds(rows),
+        "guard_seconds": {row["step"]: row["guard_seconds"] for row in rows if "loss_gap" in row},
         "keys": 1 - fmean(row["sparsity"] for row in rows),
         "loss": fixed_loss(trainer, clips, TIMES_PER_CLIP),
         "training_loss": fmean(row["loss"] for row in rows[-math.ceil(len(rows) / 5) :]),
