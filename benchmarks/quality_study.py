@@ -54,9 +54,6 @@ ARMS = {
     "dsv": "",
     EQUAL_TIME: "attention=dense",  # As many steps as fit in the time that dsv took.
     "dsv_paper": "attention=dsv_paper",
-    # The paper's threshold and budgets may never let a block turn sparse.
-    "dsv_paper_eighth": "attention=dsv_paper attention.density=0.125 attention.threshold=0.3 "
-    "attention.dispatch=always attention.guard=none",
     "dsv_sixteenth": SIXTEENTH,
     "window_sixteenth": f"attention=window {SIXTEENTH}",
     "pooled_sixteenth": f"attention=pooled {SIXTEENTH}",
