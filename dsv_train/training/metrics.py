@@ -146,9 +146,11 @@ class _Rows:
 def _progress(done: int, steps: int) -> Iterator[Record]:
     """A bar on a terminal. In a log file, the same bar as a line now and then."""
     start, last_line = time.monotonic(), -math.inf
+    ours = logging.getLogger("dsv_train")
     with (
         tqdm(initial=done, total=steps, unit="step", disable=not sys.stderr.isatty()) as bar,
-        logging_redirect_tqdm([logging.getLogger("dsv_train")]),
+        # Older tqdm adds a handler where there was none, and the root's would repeat each line.
+        logging_redirect_tqdm([ours if ours.handlers else logging.root]),
     ):
 
         def show(row: dict[str, float]) -> None:
