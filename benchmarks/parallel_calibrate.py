@@ -34,24 +34,34 @@ Counts = tuple[int, ...] | None
 Json = dict[str, Any]
 
 K = 1024
-# Tokens, ranks, head ranks, heads, and the density of every head; None is dense.
+# Tokens, ranks, head ranks, and the density of each of a rank's heads; None is dense. Every kind of
+# work must vary apart from the others. A much smaller share would time the host, and not the GPU.
 FITTED = [
-    (64 * K, 4, 4, 16, None),
-    (32 * K, 2, 2, 16, 0.05),
-    (32 * K, 2, 2, 16, 0.4),
-    (128 * K, 8, 8, 16, 0.03),
-    (128 * K, 8, 8, 16, 0.25),
-    (64 * K, 16, 16, 16, 0.1),
-    (256 * K, 16, 16, 16, 0.08),
-    # A much smaller split of the sequence would time the host's launches, and not the GPU.
-    (128 * K, 4, 1, 8, 0.1),
-    (256 * K, 8, 2, 8, 0.06),
-    (256 * K, 64, 8, 16, 0.3),
-    (128 * K, 16, 2, 16, 0.2),
-    (128 * K, 64, 16, 16, 0.3),
-    (256 * K, 32, 8, 16, 0.04),
-    (512 * K, 128, 8, 8, 0.12),
-    (64 * K, 16, 2, 8, None),
+    (32 * K, 2, 2, [None] * 8),
+    (64 * K, 4, 4, [None] * 4),
+    (64 * K, 16, 2, [None] * 4),
+    (128 * K, 64, 4, [None] * 4),
+    (32 * K, 2, 2, [0.4] * 8),
+    (64 * K, 2, 2, [0.05] * 12),
+    (64 * K, 4, 4, [0.05, 0.1, 0.2, 0.4]),
+    (64 * K, 8, 8, [0.3] * 6),
+    (128 * K, 4, 4, [0.03] * 5),
+    (128 * K, 4, 4, [0.05, 0.1, 0.3]),
+    (128 * K, 8, 8, [0.25] * 2),
+    (128 * K, 16, 16, [0.2]),
+    (256 * K, 8, 8, [0.03, 0.12]),
+    (256 * K, 16, 16, [0.08]),
+    (64 * K, 16, 1, [0.3] * 20),
+    (128 * K, 4, 1, [0.1] * 8),
+    (128 * K, 16, 2, [0.2] * 8),
+    (256 * K, 8, 2, [0.06] * 4),
+    (256 * K, 32, 2, [0.1] * 6),
+    (256 * K, 32, 4, [0.05, 0.15, 0.4]),
+    (256 * K, 32, 8, [0.04, 0.1]),
+    (256 * K, 64, 8, [0.3] * 2),
+    (256 * K, 64, 16, [0.3]),
+    (512 * K, 64, 16, [0.05]),
+    (512 * K, 128, 8, [0.12]),
 ]
 # Tokens, ranks, head ranks (None lets the solver choose), selection, and ranks to replay.
 CHECKED = [
@@ -82,10 +92,10 @@ def list_cases(head_size: int) -> Iterator[tuple[str, str, Job, Counts, Plan, in
     def tiles(densities: Iterable[float], tokens: int) -> Counts:
         return tuple(max(2, round(density * tokens / 64)) for density in densities)
 
-    for tokens, ranks, head_ranks, heads, density in FITTED:
-        kind = "dense" if density is None else "predicted"
+    for tokens, ranks, head_ranks, own in FITTED:
+        kind, heads = "dense" if None in own else "predicted", len(own) * head_ranks
         job = make_job(shrunk(tokens, ranks), ranks, heads, head_size, kind)
-        counts = None if density is None else tiles([density] * heads, job.tokens)
+        counts = None if None in own else tiles(np.repeat(own, head_ranks), job.tokens)
         owners = tuple(head % head_ranks for head in range(heads))
         yield "fit", kind, job, counts, Plan(head_ranks, ranks // head_ranks, owners), 0
 

@@ -84,15 +84,17 @@ def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np
     flops = 4 * job.head_size * clips * queries * _kept_keys(job, demand)
     keys = queries + demand.shares(sequence_ranks, job.heads) * (job.tokens - queries)
     scores = clips * count_runs(queries, job.group_size) * job.probes * job.tokens
+    gathered = 2 * clips * keys * row * split
     amounts = {
         "dense_flops": flops * (not sparse),
         "sparse_flops": flops * sparse,
         "scores": scores * sparse,
         "query_bytes": clips * queries * row,
-        "gathered_bytes": 2 * clips * keys * row * split,
+        "gathered_bytes": gathered,
         "calls": 1,
         "sparse_calls": sparse,
         "fetches": sparse and split,
+        "picked_bytes": gathered * sparse,
     }
     return np.stack([np.full(job.heads, amounts[kind], float) for kind in Work._fields], axis=1)
 

@@ -22,6 +22,7 @@ class Work(NamedTuple):
     calls: float = 0
     sparse_calls: float = 0  # They launch several more kernels than a dense one.
     fetches: float = 0  # Each makes the host wait.
+    picked_bytes: float = 0  # Gathered by index, which costs more than a dense block's plain copy.
 
 
 @dataclass(frozen=True)

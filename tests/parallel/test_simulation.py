@@ -167,6 +167,13 @@ def test_the_table_has_every_row_and_our_plan_is_the_fastest(trained, capsys):
     assert all(ours <= 1.01 * min(others) for *others, ours in timed)
 
 
+@pytest.mark.slow
+def test_the_manual_has_the_table_that_the_shipped_rates_give(capsys):
+    runpy.run_path(BENCHMARKS / "parallel_table.py")["main"](BENCHMARKS / "study_profile")
+    _, table = capsys.readouterr().out.split("\n\n")
+    assert table in (BENCHMARKS.parent / "docs" / "parallelism.md").read_text()
+
+
 def test_step_time_counts_the_flops_that_a_real_step_does(tmp_path):
     free = Work()._asdict()
     rates = {"source": "", "matmul_flop": 1, "copied_byte": 0}

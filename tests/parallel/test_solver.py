@@ -123,6 +123,19 @@ def make_planner(**config):
     return Planner(config, partial(make_job, ranks=2, heads=4), config.attention_memory(np.inf))
 
 
+def test_only_a_sparse_split_of_the_sequence_picks_keys():
+    job = replace(make_job(4096, 2, 2), rates=Rates("", Work(), Work(), 0, 0))
+    picking = replace(job, rates=Rates("", Work(), Work(picked_bytes=1), 0, 0))
+
+    def picked(demand, plan):
+        return plan_seconds(picking, demand, plan) - plan_seconds(job, demand, plan)
+
+    sparse, by_sequence = Demand((8, 4), {2: (0.5, 0.25)}), Plan(1, 2, (0, 0))
+    # K and V of each head: the rank's own 2,048 tokens, and its share of the other's.
+    assert picked(sparse, by_sequence) == pytest.approx(2 * 256 * (3072 + 2560))
+    assert picked(Demand(), by_sequence) == picked(sparse, Plan(2, 1, (0, 1))) == 0
+
+
 def test_a_plan_changes_only_when_the_gain_is_worth_it():
     planner = make_planner(head_ranks=2)
     first = planner.review(0, TOKENS, (1000, 1000, 960, 960))
