@@ -39,7 +39,7 @@ SETTINGS = [
     "model.positions=rope",
     *("trainer.global_batch=1", "trainer.compile=true", "trainer.cuda_graphs=true"),
     "trainer.ema_decay=0",
-    "attention.observe_every=32",  # As in the presets of all full-size models.
+    "attention.observe_every=32",  # As in the MovieGen presets and the recipes.
     *("optimizer.lr=6e-4", "optimizer.warmup_steps=30", "objective.shift=3"),
     *("checkpoint.every=500", "validation.every=0", "wandb.mode=disabled"),
 ]
