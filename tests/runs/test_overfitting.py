@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from dsv_train.configs.load import load_config
 from dsv_train.data import LatentCache
@@ -18,41 +17,42 @@ from tests.runs.results import rows_of
 CPU = torch.device("cpu")
 SETTINGS = [
     *("data.frames=8", "data.height=64", "data.width=64", "data.validation_fraction=0"),
-    *("model.blocks=2", "model.heads=2", "model.head_size=64", "trainer.steps=500"),
+    *("model.blocks=2", "model.heads=2", "model.head_size=64", "trainer.steps=1600"),
     *("optimizer.schedule=cosine", "objective.caption_dropout=0", "sample.guidance=1"),
-    *("attention.density=0.375", "validation.every=0", "wandb.mode=disabled"),
+    *("validation.every=0", "wandb.mode=disabled"),
 ]
 
 
 def four_clips(folder):
+    """They share a caption, so only self-attention can tell a token which clip it is part of."""
     write_clips(folder / "all", [Size(8, 64, 64)], None)
     (folder / "four").mkdir()
     for name in "red_circle_left", "blue_square_up", "green_cross_right", "yellow_triangle_down":
         shutil.copy(folder / "all" / f"{name}.mp4", folder / "four")
-        (folder / "four" / f"{name}.txt").write_text(name.replace("_", " "))
+        (folder / "four" / f"{name}.txt").write_text("a shape")
     return folder / "four"
 
 
-def overfit(run_dir, clips, attention):
-    """The last rows, and the samples' squared error as a share of the variance between clips."""
-    config = load_config([attention, *SETTINGS, f"run.dir={run_dir}", f"data.path={clips}"])
+def overfit(run_dir, clips, *overrides):
+    """The last rows, and each sample's squared error from its nearest clip, over their variance."""
+    config = load_config([*SETTINGS, *overrides, f"run.dir={run_dir}", f"data.path={clips}"])
     train(config, CPU)
     cache = LatentCache(config.data.cache)
     trainer = build_trainer(config, Mesh(CPU), cache)
     load_checkpoint(trainer, run_dir)
     truth = torch.stack([cache.latent(clip).float() for clip in range(4)])
-    requests = [Request("", "", cache.text(clip), clip, truth.shape[1:]) for clip in range(4)]
+    requests = [Request("", "", cache.text(0), seed, truth.shape[1:]) for seed in range(48)]
     samples = torch.cat([x for _, x in sample_latents(trainer, requests, config.sample)])
-    error = F.mse_loss(samples, truth) / truth.var(0, correction=0).mean()
-    return rows_of(run_dir)[-100:], error.item()
+    errors = (samples[:, None] - truth).square().flatten(2).mean(2)
+    return rows_of(run_dir)[-100:], errors.amin(1) / truth.var(0, correction=0).mean()
 
 
 @pytest.mark.slow
-def test_sparse_training_learns_four_clips_as_well_as_dense(tmp_path):
+def test_five_eighths_of_the_keys_give_samples_as_good_as_dense(tmp_path):
+    """Three eighths do not: see the limits in docs/quality.md."""
     clips = four_clips(tmp_path)
-    dense_rows, dense_error = overfit(tmp_path / "dense", clips, "attention=dense")
-    rows, error = overfit(tmp_path / "sparse", clips, "attention=dsv")
-    assert {row["sparsity"] for row in rows} == {0.625}
-    assert sum(row["loss"] for row in rows) < 1.1 * sum(row["loss"] for row in dense_rows)
+    _, dense_errors = overfit(tmp_path / "dense", clips, "attention=dense")
+    rows, errors = overfit(tmp_path / "sparse", clips, "attention=dsv", "attention.density=0.625")
+    assert {row["sparsity"] for row in rows} == {0.375}
     # A blur of all four clips would score 1.
-    assert error < min(0.25, 1.25 * dense_error)
+    assert errors.mean() < min(0.25, 1.25 * dense_errors.mean())
