@@ -243,6 +243,7 @@ def count_graphs(rates):
     return history, any("silu" in graph.code for graph in graphs)
 
 
+@pytest.mark.slow
 def test_blocks_share_their_compiled_graphs_and_a_new_plan_needs_none(slow_device):
     history, has_mlp = run_on_ranks(2, count_graphs, slow_device)[0]
     counts, plans = zip(*history, strict=True)

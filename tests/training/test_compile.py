@@ -39,10 +39,8 @@ def test_one_graph_for_each_stage_serves_all_blocks_and_budgets(monkeypatch):
     assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
 
 
-@pytest.mark.parametrize(
-    "attention",
-    ["dsv", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dsv_paper", "window"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", ["dsv", "dsv_paper", "window"])
 def test_compiled_blocks_take_clips_of_several_shapes(attention, monkeypatch):
     compile_with("aot_eager", monkeypatch)
     data = RandomData(((9, 15, 16), (4, 8, 8), (1, 7, 9)))
