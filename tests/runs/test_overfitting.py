@@ -47,12 +47,30 @@ def overfit(run_dir, clips, *overrides):
     return rows_of(run_dir)[-100:], errors.amin(1) / truth.var(0, correction=0).mean()
 
 
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    return four_clips(tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory, clips):
+    return overfit(tmp_path_factory.mktemp("dense"), clips, "attention=dense")
+
+
 @pytest.mark.slow
-def test_five_eighths_of_the_keys_give_samples_as_good_as_dense(tmp_path):
-    """Three eighths do not: see the limits in docs/quality.md."""
-    clips = four_clips(tmp_path)
-    _, dense_errors = overfit(tmp_path / "dense", clips, "attention=dense")
-    rows, errors = overfit(tmp_path / "sparse", clips, "attention=dsv", "attention.density=0.625")
+def test_five_eighths_of_the_keys_give_samples_as_good_as_dense(tmp_path, clips, dense):
+    _, dense_errors = dense
+    rows, errors = overfit(tmp_path, clips, "attention=dsv", "attention.density=0.625")
     assert {row["sparsity"] for row in rows} == {0.375}
     # A blur of all four clips would score 1.
+    assert errors.mean() < min(0.25, 1.25 * dense_errors.mean())
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="See the limits in docs/quality.md")
+def test_three_eighths_of_the_keys_learn_four_clips_as_well_as_dense(tmp_path, clips, dense):
+    dense_rows, dense_errors = dense
+    rows, errors = overfit(tmp_path, clips, "attention=dsv", "attention.density=0.375")
+    assert {row["sparsity"] for row in rows} == {0.625}
+    assert sum(row["loss"] for row in rows) < 1.1 * sum(row["loss"] for row in dense_rows)
     assert errors.mean() < min(0.25, 1.25 * dense_errors.mean())
