@@ -40,7 +40,7 @@ class ContextAttention:
     def _dense(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         if not self.splits_sequence:
             return [_dense_attention(q, k, v)]
-        parts = zip(self.sequence.split(q), self.sequence.gather_parts(k, v), strict=True)
+        parts = zip(self.sequence.parts.split(q), self.sequence.gather_parts(k, v), strict=True)
         return [_dense_attention(queries, *gathered) for queries, gathered in parts]
 
     def _sparse(self, arriving: Iterator[Tensor], selector: Selector) -> list[Tensor]:
@@ -51,7 +51,8 @@ class ContextAttention:
         v = next(arriving)
         if not self.splits_sequence:
             return [sparse_attention(q, k, v, selection)]
-        parts = zip(self.sequence.split(q), self.sequence.fetch_parts(k, v, selection), strict=True)
+        sequence = self.sequence
+        parts = zip(sequence.parts.split(q), sequence.fetch_parts(k, v, selection), strict=True)
         return [sparse_attention(queries, *fetched) for queries, fetched in parts]
 
 

@@ -7,6 +7,7 @@ and in the rows' dtype.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -20,9 +21,9 @@ def restore_rows(rows: Tensor, places: Tensor) -> Tensor:
     return _Move.apply(rows, places, _sources(places, len(rows)))
 
 
-def take_rows(rows: Tensor, index: Tensor, runs: list[int]) -> Tensor:
-    """rows[index], for an index made of runs of these lengths that each name a row at most once."""
-    return _Take.apply(rows, index, runs)
+def take_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """rows[index]. The gradients of a row that is taken several times are added in fp32."""
+    return _Take.apply(rows, index)
 
 
 def _sources(places: Tensor, count: int) -> Tensor:
@@ -44,16 +45,16 @@ class _Move(torch.autograd.Function):
 
 class _Take(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor, runs: list[int]) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
         ctx.save_for_backward(index)
-        ctx.shape, ctx.runs = rows.shape, runs
+        ctx.count = len(rows)
         return rows.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (index,) = ctx.saved_tensors
-        total = grad.new_zeros(ctx.shape, dtype=torch.promote_types(grad.dtype, torch.float32))
-        # A run at a time, so that the sums have one order on a GPU too.
-        for some, rows in zip(index.split(ctx.runs), grad.split(ctx.runs), strict=True):
-            total.index_add_(0, some, rows.to(total.dtype))
-        return total.to(grad.dtype), None, None
+        rows, copies = index.int().sort(stable=True)
+        every = torch.arange(ctx.count, dtype=rows.dtype, device=rows.device)
+        starts = torch.searchsorted(rows, every)
+        # One kernel adds each row's copies, in one order on a GPU too.
+        return F.embedding_bag(copies, grad, starts, mode="sum"), None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dsv_train.kernels.selection import Selection, count_runs
 from dsv_train.parallel.exchange import Arrival, Link
+from dsv_train.parallel.parts import Parts
 from dsv_train.parallel.plan import Plan, count_parts
 from dsv_train.parallel.rows import place_rows, take_rows
 
@@ -34,16 +35,8 @@ class SequenceExchange:
         self._stops = torch.tensor(edges[1:]).to(device, non_blocking=True)
         self.first_token, self._own = edges[sequence_rank], self._lengths[sequence_rank]
 
-        heads = len(plan.heads_of(head_rank))
-        parts = count_parts(plan.most_heads, max(self._lengths))
-        cuts = [heads * part // parts for part in range(parts + 1)]
-        self._parts = [slice(*cut) for cut in pairwise(cuts)]
-
-    def split(self, x: Tensor) -> tuple[Tensor, ...]:
-        """[B, H, S, D], as the heads of each part."""
-        if len(self._parts) == 1:
-            return (x,)
-        return x.split([part.stop - part.start for part in self._parts], dim=1)
+        count = count_parts(plan.most_heads, max(self._lengths))
+        self.parts = Parts(len(plan.heads_of(head_rank)), count, device)
 
     def gather(self, x: Tensor) -> Tensor:
         """[B, H, our tokens, D] -> [B, H, all tokens, D]."""
@@ -56,31 +49,40 @@ class SequenceExchange:
             keys, values = self._start_gather(k), self._start_gather(v)
             return lambda: (keys(), values())
 
-        return _one_ahead(map(start, self.split(k), self.split(v)))
+        return _one_ahead(map(start, self.parts.split(k), self.parts.split(v)))
 
     def fetch_parts(self, k: Tensor, v: Tensor, selection: Selection) -> Iterator[Fetched]:
         """Yield each part's selected keys and values, and the selection in those.
 
         Gradients of the fetched tiles go back to the ranks that own them.
         """
-        size = selection.tile_size
+        parts, size = self.parts, selection.tile_size
         needed = self._needed(selection)
         wanted = self._exchange_requests(needed, size)
-        starts = torch.arange(0, self.tokens, size, device=needed.device)
-        keys = needed * (self.tokens - starts).clamp(max=size)[:, None, None]
-        incoming = keys.new_zeros(len(self._peers), *keys.shape[1:])
-        incoming.index_add_(0, torch.bucketize(starts, self._stops, right=True), keys)
-        # The host's only wait: an all-to-all must know its sizes.
-        sizes = torch.stack([self._count_own_keys(wanted, size), incoming]).cpu().numpy()
+        sources = self._list_sources(wanted, size)
+        places, tiles = self._list_places(needed, selection)
+        counts = torch.stack([self._count_own_keys(wanted, size), self._count_coming(needed, size)])
+        keys, values = parts.split(k), parts.split(v)
+        # The host's only wait: an all-to-all must know its sizes. The GPU then idles until the
+        # host has caught up, so whatever does not need the sizes is launched above.
+        sizes = counts.cpu().numpy()
 
-        def start(heads: slice, k: Tensor, v: Tensor) -> Callable[[], Fetched]:
-            send, receive = sizes[..., heads]
-            arrivals = self._send_keys((k, v), wanted[..., heads], send, receive, size)
-            tiles, counts = selection.tiles[:, heads], selection.counts[:, heads]
-            part = replace(selection, tiles=tiles, counts=counts)
-            return lambda: _pack(arrivals, needed[..., heads], receive.sum(0), part, self.tokens)
+        def start(part: int) -> Callable[[], Fetched]:
+            heads = parts.heads[part]
+            send, receive = sizes[..., heads]  # [peers, B, H] rows.
+            sent, received = sizes[..., : heads.start].sum((1, 2, 3)).tolist()
+            # A row holds a key and its value. Rows travel by peer, token, clip and head.
+            rows = torch.cat([x[part].permute(2, 0, 1, 3) for x in (keys, values)], dim=3)
+            arrival = self.link.start(
+                take_rows(rows.flatten(0, 2), sources[sent : sent + send.sum()]),
+                self._by_peer(send.sum((1, 2)).tolist()),
+                self._by_peer(receive.sum((1, 2)).tolist()),
+            )
+            ours = replace(selection, tiles=tiles[:, heads], counts=selection.counts[:, heads])
+            laid = places[received : received + receive.sum()]
+            return lambda: (*_unpack(arrival(), laid, receive.sum(0)), ours)
 
-        return _one_ahead(map(start, self._parts, self.split(k), self.split(v)))
+        return _one_ahead(map(start, range(len(parts.heads))))
 
     def count_remote_keys(self, selection: Selection, splits: list[int]) -> Tensor:
         """[splits, H]: the keys that we would send, were the peers joined into that many cells."""
@@ -124,22 +126,32 @@ class SequenceExchange:
         """Bool [n, our tiles, B, H] -> [n, B, H]."""
         return wanted.sum(1) * size - wanted[:, -1] * (-self._own % size)
 
-    def _send_keys(
-        self,
-        tensors: tuple[Tensor, Tensor],
-        wanted: Tensor,
-        send: np.ndarray,
-        receive: np.ndarray,
-        size: int,
-    ) -> list[Arrival]:
-        """Rows travel by peer, token, clip and head. send, receive: [peers, B, H] rows."""
-        rows = [x.permute(2, 0, 1, 3).flatten(0, 2) for x in tensors]
-        by_token = wanted.repeat_interleave(size, dim=1)[:, : self._own]
-        index = _true_places(by_token, int(send.sum())) % max(1, len(rows[0]))
-        runs, arriving = send.sum((1, 2)).tolist(), self._by_peer(receive.sum((1, 2)).tolist())
-        return [
-            self.link.start(take_rows(x, index, runs), self._by_peer(runs), arriving) for x in rows
-        ]
+    def _count_coming(self, needed: Tensor, size: int) -> Tensor:
+        """Bool [T, B, H] -> [peers, B, H]: the keys that each peer sends us."""
+        starts = torch.arange(0, self.tokens, size, device=needed.device)
+        keys = needed * (self.tokens - starts).clamp(max=size)[:, None, None]
+        coming = keys.new_zeros(len(self._peers), *keys.shape[1:])
+        return coming.index_add_(0, torch.bucketize(starts, self._stops, right=True), keys)
+
+    def _list_sources(self, wanted: Tensor, size: int) -> Tensor:
+        """Our rows, in the order in which they leave."""
+        tokens = torch.arange(self._own, device=wanted.device)[:, None, None]
+        return self.parts.list_rows(tokens, wanted.repeat_interleave(size, dim=1)[:, : self._own])
+
+    def _list_places(self, needed: Tensor, selection: Selection) -> tuple[Tensor, Tensor]:
+        """Where each row that arrives is laid, and the selection's tiles in those keys.
+
+        A head's tiles keep their order, and the heads of a part all end together.
+        """
+        size, ordinals = selection.tile_size, needed.permute(1, 2, 0).cumsum(2)
+        last = ordinals[..., -1]
+        slots = ordinals + (self.parts.most(last) - last - 1)[..., None]  # [B, H, T]
+        within_tile = torch.arange(size, device=needed.device)[:, None, None]
+        tokens = within_tile.add(slots.permute(2, 0, 1)[:, None], alpha=size).flatten(0, 1)
+        by_token = needed.repeat_interleave(size, dim=0)
+        places = self.parts.list_rows(tokens[: self.tokens], by_token[: self.tokens])
+        chosen = selection.tiles.clamp(0, len(needed) - 1).flatten(2).long()
+        return places, slots.int().gather(2, chosen).view(selection.tiles.shape)
 
 
 def _one_ahead(transfers: Iterator[Callable[[], T]]) -> Iterator[T]:
@@ -151,33 +163,10 @@ def _one_ahead(transfers: Iterator[Callable[[], T]]) -> Iterator[T]:
         yield result
 
 
-def _true_places(mask: Tensor, count: int) -> Tensor:
-    """Flat indices. Unlike `nonzero`, it does not make the host wait to learn their count."""
-    if not count:
-        return mask.new_empty(0, dtype=torch.int64)
-    return torch.nonzero_static(mask.flatten(), size=count).flatten()
-
-
-def _pack(
-    arrivals: list[Arrival], needed: Tensor, totals: np.ndarray, selection: Selection, tokens: int
-) -> Fetched:
-    """Lay each head's fetched keys in order, all heads ending together. totals: [B, H] keys."""
-    count, batch, heads = needed.shape
-    size, device = selection.tile_size, needed.device
+def _unpack(rows: Tensor, places: Tensor, totals: np.ndarray) -> tuple[Tensor, Tensor]:
+    """One part's keys and values, from the rows that arrived. totals: [B, H] keys."""
     length = int(totals.max(initial=1))
-    ordinals = needed.permute(1, 2, 0).cumsum(2)
-    slots = ordinals + (count_runs(length, size) - 1 - ordinals[..., -1:])  # [B, H, T]
-
-    within_tile = torch.arange(size * batch * heads, device=device).view(size, batch, heads)
-    places = slots.permute(2, 0, 1)[:, None] * within_tile.numel() + within_tile
-    arrived = _true_places(needed.repeat_interleave(size, dim=0)[:tokens], int(totals.sum()))
-    places = places.flatten().index_select(0, arrived)
-    k, v = (
-        place_rows(arrival(), places, length * batch * heads)
-        .unflatten(0, (length, batch, heads))
-        .permute(1, 2, 0, 3)
-        for arrival in arrivals
-    )
-    chosen = selection.tiles.clamp(0, count - 1).flatten(2).long()
-    moved = slots.int().gather(2, chosen).view(selection.tiles.shape)
-    return k, v, replace(selection, tiles=moved)
+    laid = place_rows(rows, places, length * totals.size).unflatten(0, (length, *totals.shape))
+    # Cut before the permutation, so that the gradients are joined in the order of their memory.
+    k, v = (x.permute(1, 2, 0, 3) for x in laid.chunk(2, dim=3))
+    return k, v

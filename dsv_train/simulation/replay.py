@@ -77,7 +77,7 @@ def replay(
         raise ValueError(f"{job.tokens} tokens do not fall evenly on {job.ranks} ranks.")
     dtype = torch.bfloat16 if job.passes.itemsize == 2 else torch.float32
     clips, own, heads = job.passes.clips, lengths.pop(), plan.heads_of(plan.cell_of(rank)[0])
-    most = clips * job.head_size * max(len(heads) * job.tokens, job.heads * own)
+    most = clips * job.head_size * max(2 * len(heads) * job.tokens, job.heads * own)
     noise = torch.randn(most + _STARTS * _STRIDE, dtype=dtype, device=device)
     shape = (4, clips, own, job.heads, job.head_size)
     *inputs, grad = torch.randn(shape, dtype=dtype, device=device).transpose(2, 3)

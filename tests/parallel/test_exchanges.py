@@ -97,7 +97,7 @@ def test_predicted_bytes_equal_counted_bytes(runs):
 def test_returning_gradients_are_added_in_fp32():
     """In bf16, 256 + 1 is 256."""
     rows = torch.zeros(1, 4, dtype=torch.bfloat16, requires_grad=True)
-    taken = take_rows(rows, torch.zeros(65, dtype=torch.int64), [1] * 65)
+    taken = take_rows(rows, torch.zeros(65, dtype=torch.int64))
     taken.backward(torch.tensor([256.0] + [1.0] * 64).bfloat16()[:, None].expand(-1, 4))
     assert rows.grad.tolist() == [[320] * 4]
 

@@ -237,6 +237,13 @@ def test_a_replay_measures_the_share_that_it_fetches():
     assert found.remote == [0, 0.5]
 
 
+def test_a_replay_has_noise_enough_for_every_key_and_value(monkeypatch):
+    monkeypatch.setattr("dsv_train.simulation.replay._STRIDE", 0)
+    job = make_job(512, 4, 1, 16, passes=Passes(itemsize=4))
+    selector = random_selector(job, (8,), torch.device("cpu"))
+    assert replay(job, Plan(1, 4, (0,)), 0, selector, torch.device("cpu")).remote == [1]
+
+
 @pytest.mark.slow
 def test_calibration_writes_rates_that_load_and_can_be_refitted(tmp_path, monkeypatch):
     def calibrate(*options):
