@@ -2,6 +2,7 @@
 
     python benchmarks/parallel_calibrate.py DIR           # measure, fit and check
     python benchmarks/parallel_calibrate.py DIR --refit   # from DIR/measurements.json, with no GPU
+    python benchmarks/parallel_calibrate.py DIR --check   # only check the shipped rates, or RATES
 
 DIR/rates.json is the file for parallel.rates. Without a GPU the sizes are tiny: a rehearsal.
 """
@@ -21,21 +22,45 @@ import torch
 
 from dsv_train.attention.selectors import WindowSelector
 from dsv_train.benchmark.kernels import time_call
-from dsv_train.parallel.cost import Demand, Job, Passes, rank_work
+from dsv_train.errors import UserError
+from dsv_train.parallel.cost import Demand, Job, Passes, count_launches, rank_seconds, rank_work
 from dsv_train.parallel.network import Network
 from dsv_train.parallel.plan import Plan
-from dsv_train.parallel.rates import Work, load_rates
+from dsv_train.parallel.rates import (
+    FORMAT_VERSION,
+    PASSES,
+    SHIPPED_RATES,
+    Launches,
+    load_rates,
+    parse_rates,
+)
 from dsv_train.parallel.solver import solve
 from dsv_train.simulation.fitting import fit_costs
 from dsv_train.simulation.replay import random_selector, replay
 from dsv_train.sparsity.config import AttentionConfig
 
 Counts = tuple[int, ...] | None
+Case = tuple[str, str, Job, Counts, Plan, int]
 Json = dict[str, Any]
 
 K = 1024
 # Tokens, ranks, head ranks, and the density of each of a rank's heads; None is dense. Every kind of
-# work must vary apart from the others. A much smaller share would time the host, and not the GPU.
+# work must vary apart from the others. These shares are so small that they time the host.
+LAUNCHED = [
+    (2 * K, 2, 2, [None] * 2),
+    (2 * K, 4, 1, [None] * 4),
+    (2 * K, 8, 2, [None] * 2),
+    (8 * K, 2, 2, [0.05] * 2),
+    (8 * K, 8, 8, [0.1]),
+    (16 * K, 8, 1, [0.05] * 8),
+    (32 * K, 16, 4, [0.05] * 2),
+    (64 * K, 4, 1, [0.002] * 8),
+    (128 * K, 8, 4, [0.002] * 2),
+    (128 * K, 4, 2, [0.002] * 3),
+    (64 * K, 2, 1, [0.002] * 8),
+    (128 * K, 4, 2, [0.002] * 4),
+]
+# These time the GPU. One that the host holds up all the same is left out of the fit.
 FITTED = [
     (32 * K, 2, 2, [None] * 8),
     (64 * K, 4, 4, [None] * 4),
@@ -62,7 +87,12 @@ FITTED = [
     (256 * K, 64, 16, [0.3]),
     (512 * K, 64, 16, [0.05]),
     (512 * K, 128, 8, [0.12]),
+    (256 * K, 8, 2, [0.2] * 4),
+    (256 * K, 16, 4, [0.4, 0.1]),
+    (512 * K, 32, 4, [0.04, 0.08, 0.15]),
+    (512 * K, 64, 8, [0.1, 0.2]),
 ]
+WINDOWS = [(128 * K, 4, 4, [0.1] * 4), (256 * K, 32, 4, [0.2] * 4), (128 * K, 4, 1, [0.2] * 8)]
 # Tokens, ranks, head ranks (None lets the solver choose), selection, and ranks to replay.
 CHECKED = [
     (128 * K, 8, 8, "predicted", 8),
@@ -72,8 +102,10 @@ CHECKED = [
     (128 * K, 32, 8, "dense", 1),
     (256 * K, 16, 4, "window", 1),
 ]
+ROLES = {"host": "tiny shares", "fit": "fitted shares", "check": "unseen shares"}
 MODEL_HEADS = {128: 16, 256: 24, 96: 12}
 TARGET = 0.10
+CLEAR_OF_THE_HOST = 1.15
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -83,7 +115,7 @@ def make_job(tokens: int, ranks: int, heads: int, head_size: int, kind: str) -> 
     return replace(job, probes=0, predictor_rank=0) if kind == "window" else job
 
 
-def list_cases(head_size: int) -> Iterator[tuple[str, str, Job, Counts, Plan, int]]:
+def list_cases(head_size: int, seed: int, host: bool) -> Iterator[Case]:
     """(role, selection, job, counts, plan, rank) for each measurement."""
 
     def shrunk(tokens: int, ranks: int) -> int:
@@ -92,14 +124,19 @@ def list_cases(head_size: int) -> Iterator[tuple[str, str, Job, Counts, Plan, in
     def tiles(densities: Iterable[float], tokens: int) -> Counts:
         return tuple(max(2, round(density * tokens / 64)) for density in densities)
 
-    for tokens, ranks, head_ranks, own in FITTED:
-        kind, heads = "dense" if None in own else "predicted", len(own) * head_ranks
-        job = make_job(shrunk(tokens, ranks), ranks, heads, head_size, kind)
-        counts = None if None in own else tiles(np.repeat(own, head_ranks), job.tokens)
-        owners = tuple(head % head_ranks for head in range(heads))
-        yield "fit", kind, job, counts, Plan(head_ranks, ranks // head_ranks, owners), 0
+    for role, sparse, shares in (
+        ("host", "predicted", LAUNCHED * host),
+        ("fit", "predicted", FITTED),
+        ("fit", "window", WINDOWS),
+    ):
+        for tokens, ranks, head_ranks, own in shares:
+            kind, heads = "dense" if None in own else sparse, len(own) * head_ranks
+            job = make_job(shrunk(tokens, ranks), ranks, heads, head_size, kind)
+            counts = None if None in own else tiles(np.repeat(own, head_ranks), job.tokens)
+            owners = tuple(head % head_ranks for head in range(heads))
+            yield role, kind, job, counts, Plan(head_ranks, ranks // head_ranks, owners), 0
 
-    random, heads = np.random.default_rng(0), MODEL_HEADS.get(head_size, 16)
+    random, heads = np.random.default_rng(seed), MODEL_HEADS.get(head_size, 16)
     for tokens, ranks, head_ranks, kind, replayed in CHECKED:
         job = make_job(shrunk(tokens, ranks), ranks, heads, head_size, kind)
         densities = np.exp(random.uniform(np.log(0.04), np.log(0.4), heads))
@@ -139,97 +176,143 @@ def measure_ceilings() -> dict[str, float]:
     }
 
 
-def work_of(case: Json) -> Work:
+def join_rounds(measured: Json) -> list[Json]:
+    """Each case once, with the median of its rounds."""
+    rounds: dict[int, list[Json]] = {}
+    for case in measured["cases"]:
+        rounds.setdefault(case["number"], []).append(case)
+    return [
+        same[0] | {name: float(np.median([case[name] for case in same])) for name in PASSES}
+        for same in rounds.values()
+    ]
+
+
+def share_of(case: Json, rates: Json | None = None) -> tuple[Job, Demand, Plan, int]:
     job = make_job(**case["shape"], kind=case["kind"])
     job = replace(job, passes=Passes(itemsize=case["itemsize"]))
+    job = replace(job, rates=parse_rates(rates, job.head_size)) if rates else job
     plan = Plan(**case["plan"] | {"owners": tuple(case["plan"]["owners"])})
-    demand = Demand(case["counts"], {plan.sequence_ranks: case["remote"]})
-    return rank_work(job, demand, plan, case["rank"])
+    return job, Demand(case["counts"], {plan.sequence_ranks: case["remote"]}), plan, case["rank"]
+
+
+def seconds_of(case: Json) -> float:
+    return sum(case[name] for name in PASSES)
+
+
+def launches_of(case: Json) -> Launches:
+    job, demand, plan, _ = share_of(case)
+    return count_launches(job, demand, plan.head_ranks)
 
 
 def fit(measured: Json) -> Json:
     """A head size is left out unless nearly all of its cases ran, a dense one among them."""
-    sizes = {}
-    for size in dict.fromkeys(case["shape"]["head_size"] for case in measured["cases"]):
-        cases = [c for c in measured["cases"] if c["shape"]["head_size"] == size]
-        cases = [case for case in cases if case["role"] == "fit"]
-        if len(cases) >= len(FITTED) - 3 and any(case["kind"] == "dense" for case in cases):
-            work = [work_of(case) for case in cases]
-            sizes[str(size)] = {
-                name: fit_costs(work, [case[name] for case in cases])._asdict()
-                for name in ("forward", "backward")
-            }
-    return {"source": measured["source"], **measured["ceilings"], "head_sizes": sizes}
+
+    def fit_passes(amounts: list[Any], cases: list[Json]) -> Json:
+        return {name: fit_costs(amounts, [c[name] for c in cases])._asdict() for name in PASSES}
+
+    cases, sizes = join_rounds(measured), {}
+    small = [case for case in cases if case["role"] == "host"]
+    # On a CPU, the host does the work as well as the launches.
+    host = fit_passes(list(map(launches_of, small)), small) if small and measured["gpu"] else {}
+    launch_costs = sum(
+        (np.array(Launches(**costs)) for costs in host.values()), np.array(Launches())
+    )
+    for size in dict.fromkeys(case["shape"]["head_size"] for case in cases):
+        ours = [c for c in cases if c["shape"]["head_size"] == size and c["role"] == "fit"]
+        complete = len(ours) >= len(FITTED) + len(WINDOWS) - 3
+        ours = [
+            c for c in ours if seconds_of(c) > CLEAR_OF_THE_HOST * launch_costs @ launches_of(c)
+        ]
+        if complete and any(case["kind"] == "dense" for case in ours):
+            sizes[str(size)] = fit_passes([rank_work(*share_of(case)) for case in ours], ours)
+    heading = {"format_version": FORMAT_VERSION, "source": measured["source"]}
+    return heading | measured["ceilings"] | {"host": host, "head_sizes": sizes}
 
 
-def report(measured: Json, rates: Json) -> list[float]:
-    """Print each case, and return the errors of those that the fit has not seen."""
+def report(measured: Json, rates: Json) -> None:
     print("role  selection size  tokens  split rank  measured  predicted   error")
-    errors = []
-    for case in measured["cases"]:
+    errors: dict[str, list[float]] = {}
+    for case in join_rounds(measured):
         shape, plan = case["shape"], case["plan"]
-        if costs := rates["head_sizes"].get(str(shape["head_size"])):
-            predicted = sum(np.dot(work_of(case), list(each.values())) for each in costs.values())
-            seconds = case["forward"] + case["backward"]
-            errors += [abs(predicted / seconds - 1)] * (case["role"] == "check")
-            print(
-                f"{case['role']:6}{case['kind']:10}{shape['head_size']:4}{shape['tokens']:8}"
-                f"{plan['head_ranks']:4}x{plan['sequence_ranks']:<3}{case['rank']:4}"
-                f"{1e3 * seconds:7.1f} ms{1e3 * predicted:8.1f} ms{predicted / seconds - 1:+8.1%}"
-            )
-    return errors
+        seconds, predicted = seconds_of(case), rank_seconds(*share_of(case, rates))
+        errors.setdefault(case["role"], []).append(abs(predicted / seconds - 1))
+        print(
+            f"{case['role']:6}{case['kind']:10}{shape['head_size']:4}{shape['tokens']:8}"
+            f"{plan['head_ranks']:4}x{plan['sequence_ranks']:<3}{case['rank']:4}"
+            f"{1e3 * seconds:7.1f} ms{1e3 * predicted:8.1f} ms{predicted / seconds - 1:+8.1%}"
+        )
+    for role, some in errors.items():
+        print(
+            f"{sum(error <= TARGET for error in some)} of {len(some)} {ROLES[role]} are within "
+            f"{TARGET:.0%}: median {np.median(some):.1%}, worst {max(some):.1%}."
+        )
 
 
-def measure_all(path: Path, head_sizes: list[int], deadline: float) -> None:
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
-    source = f"calibrated on one {name} with torch {torch.__version__}"
-    measured = {"source": source, "ceilings": measure_ceilings(), "cases": [], "failures": []}
-    for head_size in head_sizes:
-        for case in list_cases(head_size):
+def measure_all(path: Path, cases: list[Case], rounds: int, deadline: float) -> None:
+    """A host's speed drifts within a minute, so a case's rounds lie far apart."""
+    gpu = DEVICE.type == "cuda"
+    name = torch.cuda.get_device_name() if gpu else "CPU"
+    measured = {"source": f"calibrated on one {name} with torch {torch.__version__}", "gpu": gpu}
+    measured |= {"ceilings": measure_ceilings(), "cases": [], "failures": []}
+    for turn in range(rounds):
+        for number, case in enumerate(cases):
             if time.monotonic() > deadline:
-                print(f"Out of time at head size {head_size}. --seconds allows more.")
+                print(f"Out of time in round {turn + 1}. --seconds allows more.")
                 return
             try:
-                measured["cases"].append(measure(*case))
+                measured["cases"].append(measure(*case) | {"number": number})
             except Exception:  # The other cases are still worth the GPU's time.
                 measured["failures"].append(f"{case[2:]}\n{traceback.format_exc()}")
             path.write_text(json.dumps(measured))
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("dir", type=Path)
-    parser.add_argument("--refit", action="store_true")
-    parser.add_argument("--seconds", type=float, default=300, help="start no case after this long")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--refit", action="store_true")
+    mode.add_argument("--check", nargs="?", const=SHIPPED_RATES, type=Path, metavar="RATES")
+    parser.add_argument("--seconds", type=float, default=600, help="start no case after this long")
+    parser.add_argument("--rounds", type=int, default=3 if DEVICE.type == "cuda" else 1)
+    parser.add_argument("--seed", type=int, default=0, help="draws the unseen shares' budgets")
     default = list(MODEL_HEADS) if DEVICE.type == "cuda" else [16]
     parser.add_argument("--head-sizes", type=int, nargs="+", default=default)
-    arguments = parser.parse_args()
-    path = arguments.dir / "measurements.json"
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    path, sizes = arguments.dir / "measurements.json", arguments.head_sizes
+    if arguments.check:
+        load_rates(str(arguments.check), sizes[0])
+        path = path.with_name("checked.json")
     if not arguments.refit:
         arguments.dir.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
-        measure_all(path, arguments.head_sizes, time.monotonic() + arguments.seconds)
+        cases = [c for size in sizes for c in list_cases(size, arguments.seed, size == sizes[0])]
+        cases = [case for case in cases if case[0] == "check" or not arguments.check]
+        measure_all(path, cases, arguments.rounds, time.monotonic() + arguments.seconds)
     if not path.exists():
         sys.exit(f"error: {path} does not exist. Run without --refit, and with enough --seconds.")
 
     measured = json.loads(path.read_text())
     for failure in measured["failures"][:3]:
         print(failure, file=sys.stderr)
-    rates = fit(measured)
-    if not rates["head_sizes"]:
-        sys.exit(f"error: too few cases ran to fit any head size. See {path}.")
-    (arguments.dir / "rates.json").write_text(json.dumps(rates, indent=1) + "\n")
-    if errors := report(measured, rates):
-        within = sum(error <= TARGET for error in errors)
-        print(
-            f"{within} of {len(errors)} unseen shares are within {TARGET:.0%}: "
-            f"median {np.median(errors):.1%}, worst {max(errors):.1%}."
-        )
-    print(f"{len(measured['failures'])} cases failed. Rates: {arguments.dir / 'rates.json'}")
+    rates_path = arguments.check or arguments.dir / "rates.json"
+    if not arguments.check:
+        rates = fit(measured)
+        if not rates["head_sizes"]:
+            sys.exit(f"error: too few cases ran to fit any head size. See {path}.")
+        rates_path.write_text(json.dumps(rates, indent=1) + "\n")
+    report(measured, json.loads(rates_path.expanduser().read_text()))
+    print(f"{len(measured['failures'])} cases failed. Rates: {rates_path}")
     sys.exit(bool(measured["failures"]))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except UserError as error:
+        sys.exit(f"error: {error}")

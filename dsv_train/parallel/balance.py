@@ -16,7 +16,7 @@ def least_seconds(costs: Costs, ranks: int) -> float:
     most = each + (spare > 0)
     # by_count is convex, so equal counts make its sum least.
     mean = (sum(weights) + spare * by_count[most] + (ranks - spare) * by_count[each]) / ranks
-    return max(mean, weights[-1] + by_count[1], sum(weights[:most]) + by_count[most])
+    return max(costs.floor, mean, weights[-1] + by_count[1], sum(weights[:most]) + by_count[most])
 
 
 def assign_heads(costs: Costs, ranks: int, most_heads: int) -> tuple[int, ...]:
@@ -45,7 +45,7 @@ def _longest_first(costs: Costs, order: list[int], ranks: int, most_heads: int) 
 
 def _relieve_slowest(costs: Costs, owners: list[int], ranks: int, most_heads: int) -> bool:
     """Make the best move or swap of one of the slowest rank's heads. False if none helps."""
-    weights, by_count = costs
+    weights, by_count, _ = costs
     loads, counts = [0.0] * ranks, [0] * ranks
     for weight, owner in zip(weights, owners, strict=True):
         loads[owner] += weight
@@ -74,7 +74,7 @@ def _search(
     costs: Costs, order: list[int], start: list[int], ranks: int, most_heads: int
 ) -> list[int]:
     """Branch and bound, for a fixed number of steps so that every rank gets the same answer."""
-    weights, by_count = costs
+    weights, by_count, _ = costs
     best, bar = start, costs.slowest(tuple(start)) / _CLOSE_ENOUGH
     loads, counts, owners = [0.0] * ranks, [0] * ranks, list(start)
     steps = _SEARCH_STEPS

@@ -11,10 +11,10 @@ import numpy as np
 from dsv_train.kernels.selection import count_runs
 from dsv_train.parallel.network import Network
 from dsv_train.parallel.plan import Plan, count_parts, token_bounds
-from dsv_train.parallel.rates import Rates, Work
+from dsv_train.parallel.rates import Launches, Rates, Work
 
 _EXCHANGE_SECONDS = 30e-6  # The latency of an all-to-all. Assumed, not measured.
-_PER_RANK = np.array(Work(calls=1, sparse_calls=1, fetches=1), dtype=bool)
+_PER_RANK = np.array(Work(calls=1, sparse_calls=1, fetches=1, parts=1), dtype=bool)
 # What trainer.recompute=keep_attention does not repeat.
 _KEPT = np.array(Work(dense_flops=1, sparse_flops=1, scores=1), dtype=bool)
 
@@ -71,10 +71,11 @@ class Costs(NamedTuple):
 
     by_head: list[float]
     by_count: list[float]
+    floor: float  # The host's launches. They run beside the rest, so no rank takes less.
 
     def slowest(self, owners: tuple[int, ...]) -> float:
         loads, counts = np.bincount(owners, self.by_head), np.bincount(owners)
-        return float((loads + np.take(self.by_count, counts)).max())
+        return float((loads + np.take(self.by_count, counts)).max(initial=self.floor))
 
 
 def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np.ndarray:
@@ -95,6 +96,7 @@ def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np
         "sparse_calls": sparse,
         "fetches": sparse and split,
         "picked_bytes": gathered * sparse,
+        "parts": count_launches(job, demand, job.ranks // sequence_ranks).parts,
     }
     return np.stack([np.full(job.heads, amounts[kind], float) for kind in Work._fields], axis=1)
 
@@ -104,6 +106,23 @@ def rank_work(job: Job, demand: Demand, plan: Plan, rank: int) -> Work:
     queries = cell_lengths(job.tokens, job.ranks, plan.head_ranks)[sequence_rank]
     work = head_work(job, demand, plan.sequence_ranks, queries)
     return Work(*np.where(_PER_RANK, work[0], work[plan.heads_of(head_rank)].sum(0)).tolist())
+
+
+def count_launches(job: Job, demand: Demand, head_ranks: int) -> Launches:
+    """In one pass. The parts are those of an even deal, whatever the heads' owners."""
+    if job.ranks == 1:  # Attention is then part of the block's compiled graph.
+        return Launches()
+    sparse, split = demand.counts is not None, head_ranks < job.ranks
+    queries = max(cell_lengths(job.tokens, job.ranks, head_ranks))
+    parts = count_parts(count_runs(job.heads, head_ranks), queries)
+    return Launches(1, sparse, head_ranks > 1, split, sparse and split, parts * (sparse and split))
+
+
+def rank_seconds(job: Job, demand: Demand, plan: Plan, rank: int) -> float:
+    """One forward and one backward pass with no network: what a replay of this rank measures."""
+    rates, work = job.rates, rank_work(job, demand, plan, rank)
+    on_gpu = float(np.dot(work, np.add(rates.forward, rates.backward)))
+    return max(on_gpu, _host_seconds(job, demand, plan.head_ranks, forwards=1))
 
 
 def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -> Costs:
@@ -120,9 +139,10 @@ def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -
     traded = np.maximum(
         np.arange(job.heads + 1) * queries * taking, job.heads * queries / head_ranks * giving
     )
-    exchanges = (4 * (head_ranks > 1) + 4 * (sequence_ranks > 1)) * (passes.forwards + 1)
+    exchanges = (4 * (head_ranks > 1) + 3 * (sequence_ranks > 1)) * (passes.forwards + 1)
     by_count = fixed + exchanges * _EXCHANGE_SECONDS + traded * _traded_row_bytes(job)
-    return Costs(by_head.tolist(), by_count.tolist())
+    floor = _host_seconds(job, demand, head_ranks, passes.forwards)
+    return Costs(by_head.tolist(), by_count.tolist(), floor)
 
 
 def plan_seconds(job: Job, demand: Demand, plan: Plan) -> float:
@@ -175,6 +195,11 @@ def rank_memory(job: Job, demand: Demand, head_ranks: int, heads: int) -> Memory
 @lru_cache(maxsize=4096)
 def cell_lengths(tokens: int, ranks: int, head_ranks: int) -> tuple[int, ...]:
     return tuple(b - a for a, b in pairwise(token_bounds(tokens, ranks)[::head_ranks]))
+
+
+def _host_seconds(job: Job, demand: Demand, head_ranks: int, forwards: int) -> float:
+    each = np.array(job.rates.host_forward) * forwards + job.rates.host_backward
+    return float(np.dot(count_launches(job, demand, head_ranks), each))
 
 
 def _kept_keys(job: Job, demand: Demand) -> np.ndarray:

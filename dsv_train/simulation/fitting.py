@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import TypeVar
 
 import numpy as np
 
-from dsv_train.parallel.rates import Work
+from dsv_train.parallel.rates import Launches, Work
+
+Amounts = TypeVar("Amounts", Work, Launches)
 
 
-def fit_costs(work: Sequence[Work], seconds: Sequence[float]) -> Work:
+def fit_costs(work: Sequence[Amounts], seconds: Sequence[float]) -> Amounts:
     """The seconds for a unit of each kind, none negative, with the least relative squared error."""
     relative = np.array(work, dtype=float) / np.array(seconds)[:, None]
     scale = np.maximum(relative.max(0), np.finfo(float).tiny)
@@ -23,4 +26,4 @@ def fit_costs(work: Sequence[Work], seconds: Sequence[float]) -> Work:
         (fit for fit in fits if (fit >= 0).all()),
         key=lambda fit: float(np.square(relative @ fit - 1).sum()),
     )
-    return Work(*np.where(relative.any(0), best / scale, 0).tolist())
+    return type(work[0])(*np.where(relative.any(0), best / scale, 0).tolist())

@@ -22,7 +22,7 @@ from dsv_train.sparsity.groups import Geometry
 
 # Arrivals start this far apart in the noise, out of step with any head size, or K would equal Q.
 _STRIDE, _STARTS = 2**16 + 64, 8
-_TIMED_SECONDS = 0.15
+_TIMED_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _time_passes(
         return clock.laps()
 
     rounds(1)  # Compiles.
-    count = min(25, max(2, round(_TIMED_SECONDS / sum(rounds(1)))))
+    count = min(50, max(2, round(_TIMED_SECONDS / sum(rounds(1)))))
     laps = rounds(1 + count)[2:]  # The first round finds the GPU idle.
     return median(laps[::2]), median(laps[1::2])
 

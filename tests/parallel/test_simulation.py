@@ -17,7 +17,7 @@ from dsv_train.data.config import Size
 from dsv_train.errors import UserError
 from dsv_train.parallel.cost import Demand, Passes
 from dsv_train.parallel.plan import Plan
-from dsv_train.parallel.rates import Work, load_rates
+from dsv_train.parallel.rates import SHIPPED_RATES, Work, load_rates
 from dsv_train.simulation.fitting import fit_costs
 from dsv_train.simulation.layouts import forecast
 from dsv_train.simulation.memory import peak_memory
@@ -245,7 +245,7 @@ def test_a_replay_has_noise_enough_for_every_key_and_value(monkeypatch):
 
 
 @pytest.mark.slow
-def test_calibration_writes_rates_that_load_and_can_be_refitted(tmp_path, monkeypatch):
+def test_calibration_writes_rates_that_load_and_can_be_refitted(tmp_path, monkeypatch, capsys):
     def calibrate(*options):
         monkeypatch.setattr(sys, "argv", ["calibrate", str(tmp_path), "--head-sizes=16", *options])
         with pytest.raises(SystemExit) as caught:
@@ -255,4 +255,9 @@ def test_calibration_writes_rates_that_load_and_can_be_refitted(tmp_path, monkey
 
     rates = calibrate()
     (tmp_path / "rates.json").unlink()
+    assert calibrate("--refit") == rates
+    capsys.readouterr()
+    assert calibrate("--check", "--seed=1") == rates
+    text = capsys.readouterr().out
+    assert "of 9 unseen shares" in text and "fitted" not in text and str(SHIPPED_RATES) in text
     assert calibrate("--refit") == rates

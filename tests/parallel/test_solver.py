@@ -16,16 +16,18 @@ from dsv_train.parallel.cost import (
     plan_imbalance,
     plan_seconds,
     rank_memory,
+    rank_seconds,
     split_costs,
 )
 from dsv_train.parallel.network import Network
 from dsv_train.parallel.plan import Plan
 from dsv_train.parallel.planner import Planner
-from dsv_train.parallel.rates import Rates, Work, load_rates
+from dsv_train.parallel.rates import Launches, Rates, Work, load_rates
 from dsv_train.parallel.solver import least_memory, plan_memory, solve
 from tests.parallel.jobs import make_job
 
 TOKENS = 2**17
+SHIPPED = load_rates(None, 128)
 
 
 def random_problem(seed):
@@ -35,6 +37,9 @@ def random_problem(seed):
     speeds = 10 ** random.uniform([1, 0], [2.6, 1.5])
     network = Network(int(random.choice([2, 3, 8])), *speeds.tolist())
     job = make_job(int(random.integers(2**14, 2**18)), ranks, heads, network=network)
+    if seed % 3 == 0:
+        host = Launches(*random.uniform(0, 5e-3, len(Launches._fields)))
+        job = replace(job, rates=replace(job.rates, host_forward=host, host_backward=host))
     counts = np.ceil(random.uniform(0.02, 0.5, heads) * job.tokens / 64).astype(int)
     remote = {cells: tuple(random.uniform(0.1, 1, heads)) for cells in divisors(ranks)[1:]}
     demand = Demand(tuple(counts.tolist()), remote)
@@ -50,6 +55,7 @@ def exhaustive_seconds(job, demand, memory):
         owned = owners[:, None] == np.arange(ranks)[:, None]  # [assignments, ranks, H]
         counts = owned.sum(2)
         seconds = (owned @ costs.by_head + np.take(costs.by_count, counts)).max(1)
+        seconds = np.maximum(seconds, costs.floor)
         best = seconds[np.take(fits, counts).all(1)].min(initial=best)
     return best
 
@@ -136,6 +142,35 @@ def test_only_a_sparse_split_of_the_sequence_picks_keys():
     assert picked(Demand(), by_sequence) == picked(sparse, Plan(2, 1, (0, 1))) == 0
 
 
+def test_a_rank_takes_the_longer_of_its_launches_and_its_work():
+    host = {"host_forward": Launches(1, 2, 4, 8, 16, 32), "host_backward": Launches(parts=1000)}
+    job = make_job(2**18, 4, 6, passes=Passes(recompute="all"))
+    slow_host = replace(job, rates=replace(job.rates, **host))
+    sparse, hybrid = Demand((100,) * 6), Plan(2, 2, (0, 1) * 3)
+    # Three heads of 131,072 queries make three parts.
+    assert rank_seconds(slow_host, sparse, hybrid, 0) == 31 + 3 * 32 + 3000
+    assert plan_seconds(slow_host, sparse, hybrid) == 2 * (31 + 3 * 32) + 3000
+    assert rank_seconds(slow_host, Demand(), Plan(1, 4, (0,) * 6), 0) == 1 + 8
+    assert rank_seconds(slow_host, sparse, Plan(4, 1, (0, 1, 2, 3, 0, 1)), 0) == 1 + 2 + 4
+    assert solve(job, sparse).sequence_ranks > 1 and solve(slow_host, sparse).sequence_ranks == 1
+
+    quick_host = replace(job, rates=replace(job.rates, host_forward=Launches(calls=1e-3)))
+    assert plan_seconds(quick_host, sparse, hybrid) == plan_seconds(job, sparse, hybrid) > 2e-3
+    alone = Plan(1, 1, (0,) * 6)
+    assert plan_seconds(replace(slow_host, ranks=1), sparse, alone) < 1
+
+
+def test_the_replayed_seconds_are_those_that_the_solver_weighs(monkeypatch):
+    monkeypatch.setattr("dsv_train.parallel.cost._EXCHANGE_SECONDS", 0)
+    for seed in range(30):
+        job, demand, _ = random_problem(seed)
+        free = Network(8, np.inf, np.inf)
+        job = replace(job, network=free, passes=Passes(recompute="none"), rates=SHIPPED)
+        plan = solve(job, demand)
+        slowest = max(rank_seconds(job, demand, plan, rank) for rank in range(job.ranks))
+        assert plan_seconds(job, demand, plan) == pytest.approx(slowest)
+
+
 def test_a_plan_changes_only_when_the_gain_is_worth_it():
     planner = make_planner(head_ranks=2)
     first = planner.review(0, TOKENS, (1000, 1000, 960, 960))
@@ -175,6 +210,16 @@ def test_an_impossible_memory_cap_is_refused_with_one_that_works():
         make_planner(attention_memory_gb=0.01).check_memory(TOKENS)
     enough = float(str(caught.value).split("Set it to ")[1].split()[0])
     make_planner(attention_memory_gb=enough).check_memory(TOKENS)
+
+
+def test_a_calibration_file_may_lack_the_host_but_may_not_be_newer(tmp_path):
+    costs = {"forward": {"scores": 3}, "backward": {}}
+    saved = {"source": "", "matmul_flop": 1, "copied_byte": 2, "head_sizes": {"64": costs}}
+    (path := tmp_path / "rates.json").write_text(json.dumps(saved))
+    assert load_rates(str(path), 64) == Rates("", Work(scores=3), Work(), 1, 2)
+    path.write_text(json.dumps(saved | {"format_version": 2}))
+    with pytest.raises(UserError, match="format 2 needs a newer dsv_train"):
+        load_rates(str(path), 64)
 
 
 @pytest.mark.parametrize("text", [None, "", "[]", "{}", '{"head_sizes": {"128": {"forward": 1}}}'])
