@@ -78,6 +78,22 @@ def test_exchanges_between_two_ranks_on_one_gpu(tmp_path):
         check_results(case, [results for results, *_ in ranks])
 
 
+def run_twice_deterministically(case):
+    torch.use_deterministic_algorithms(True)
+    return [results for results, *_ in run_cases([case] * 2)]
+
+
+def test_fetching_among_three_ranks_repeats_bit_for_bit(tmp_path, monkeypatch):
+    """Three, because the sum of two gradients does not depend on their order."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    case = cases_for(Plan(1, 3, (0, 0, 0)))[1]
+    first, second = zip(
+        *launch(tmp_path, 3, "gloo", run_twice_deterministically, case), strict=True
+    )
+    check_results(case, first)
+    assert all(map(torch.equal, first, second))
+
+
 def build_sharded_alone(*overrides, data, device):
     """One rank shards and exchanges nothing unless it is made to."""
     world, here = RankGroup(dist.group.WORLD), torch.device(device)
