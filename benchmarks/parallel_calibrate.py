@@ -22,8 +22,8 @@ import torch
 
 from dsv_train.attention.selectors import WindowSelector
 from dsv_train.benchmark.kernels import time_call
-from dsv_train.errors import UserError
-from dsv_train.parallel.cost import Demand, Job, Passes, count_launches, rank_seconds, rank_work
+from dsv_train.errors import UserError, check_range
+from dsv_train.parallel.cost import Demand, Job, Passes, rank_seconds
 from dsv_train.parallel.network import Network
 from dsv_train.parallel.plan import Plan
 from dsv_train.parallel.rates import (
@@ -35,7 +35,7 @@ from dsv_train.parallel.rates import (
     parse_rates,
 )
 from dsv_train.parallel.solver import solve
-from dsv_train.simulation.fitting import fit_costs
+from dsv_train.simulation.fitting import Timed, fit_gpu, fit_host
 from dsv_train.simulation.replay import random_selector, replay
 from dsv_train.sparsity.config import AttentionConfig
 
@@ -44,8 +44,9 @@ Case = tuple[str, str, Job, Counts, Plan, int]
 Json = dict[str, Any]
 
 K = 1024
-# Tokens, ranks, head ranks, and the density of each of a rank's heads; None is dense. Every kind of
-# work must vary apart from the others. These shares are so small that they time the host.
+# Tokens, ranks, head ranks, and the density of each of a rank's heads; None is dense, and 0
+# gives the head to another rank. Every kind of work must vary apart from the others.
+# These shares are so small that they time the host.
 LAUNCHED = [
     (2 * K, 2, 2, [None] * 2),
     (2 * K, 4, 1, [None] * 4),
@@ -59,6 +60,9 @@ LAUNCHED = [
     (128 * K, 4, 2, [0.002] * 3),
     (64 * K, 2, 1, [0.002] * 8),
     (128 * K, 4, 2, [0.002] * 4),
+    (128 * K, 4, 2, [0.002, 0]),
+    (128 * K, 4, 2, [0.002, 0, 0]),
+    (128 * K, 4, 2, [0.002, 0.002, 0]),
 ]
 # These time the GPU. One that the host holds up all the same is left out of the fit.
 FITTED = [
@@ -102,10 +106,9 @@ CHECKED = [
     (128 * K, 32, 8, "dense", 1),
     (256 * K, 16, 4, "window", 1),
 ]
-ROLES = {"host": "tiny shares", "fit": "fitted shares", "check": "unseen shares"}
+ROLES = {"host": "tiny shares", "fit": "shares offered to the fit", "check": "unseen shares"}
 MODEL_HEADS = {128: 16, 256: 24, 96: 12}
 TARGET = 0.10
-CLEAR_OF_THE_HOST = 1.15
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -115,11 +118,11 @@ def make_job(tokens: int, ranks: int, heads: int, head_size: int, kind: str) -> 
     return replace(job, probes=0, predictor_rank=0) if kind == "window" else job
 
 
-def list_cases(head_size: int, seed: int, host: bool) -> Iterator[Case]:
+def list_cases(head_size: int, seed: int, host: bool, tiny: bool) -> Iterator[Case]:
     """(role, selection, job, counts, plan, rank) for each measurement."""
 
     def shrunk(tokens: int, ranks: int) -> int:
-        return tokens if DEVICE.type == "cuda" else max(tokens // 256, 128 * ranks)
+        return max(tokens // 256, 128 * ranks) if tiny else tokens
 
     def tiles(densities: Iterable[float], tokens: int) -> Counts:
         return tuple(max(2, round(density * tokens / 64)) for density in densities)
@@ -133,7 +136,9 @@ def list_cases(head_size: int, seed: int, host: bool) -> Iterator[Case]:
             kind, heads = "dense" if None in own else sparse, len(own) * head_ranks
             job = make_job(shrunk(tokens, ranks), ranks, heads, head_size, kind)
             counts = None if None in own else tiles(np.repeat(own, head_ranks), job.tokens)
-            owners = tuple(head % head_ranks for head in range(heads))
+            owners = tuple(
+                rank or int(density == 0) for density in own for rank in range(head_ranks)
+            )
             yield role, kind, job, counts, Plan(head_ranks, ranks // head_ranks, owners), 0
 
     random, heads = np.random.default_rng(seed), MODEL_HEADS.get(head_size, 16)
@@ -187,73 +192,63 @@ def join_rounds(measured: Json) -> list[Json]:
     ]
 
 
-def share_of(case: Json, rates: Json | None = None) -> tuple[Job, Demand, Plan, int]:
+def timed(case: Json, rates: Json | None = None) -> Timed:
     job = make_job(**case["shape"], kind=case["kind"])
     job = replace(job, passes=Passes(itemsize=case["itemsize"]))
     job = replace(job, rates=parse_rates(rates, job.head_size)) if rates else job
     plan = Plan(**case["plan"] | {"owners": tuple(case["plan"]["owners"])})
-    return job, Demand(case["counts"], {plan.sequence_ranks: case["remote"]}), plan, case["rank"]
+    demand = Demand(case["counts"], {plan.sequence_ranks: case["remote"]})
+    return Timed((job, demand, plan, case["rank"]), case["forward"], case["backward"])
 
 
-def seconds_of(case: Json) -> float:
-    return sum(case[name] for name in PASSES)
+def fit(measured: Json, cases: list[Json]) -> Json:
+    """A head size is left out unless nearly all of its cases ran."""
 
+    def by_pass(costs: tuple[Any, Any]) -> Json:
+        return {name: each._asdict() for name, each in zip(PASSES, costs, strict=True)}
 
-def launches_of(case: Json) -> Launches:
-    job, demand, plan, _ = share_of(case)
-    return count_launches(job, demand, plan.head_ranks)
-
-
-def fit(measured: Json) -> Json:
-    """A head size is left out unless nearly all of its cases ran, a dense one among them."""
-
-    def fit_passes(amounts: list[Any], cases: list[Json]) -> Json:
-        return {name: fit_costs(amounts, [c[name] for c in cases])._asdict() for name in PASSES}
-
-    cases, sizes = join_rounds(measured), {}
-    small = [case for case in cases if case["role"] == "host"]
+    tiny, sizes = [timed(case) for case in cases if case["role"] == "host"], {}
     # On a CPU, the host does the work as well as the launches.
-    host = fit_passes(list(map(launches_of, small)), small) if small and measured["gpu"] else {}
-    launch_costs = sum(
-        (np.array(Launches(**costs)) for costs in host.values()), np.array(Launches())
-    )
+    host = fit_host(tiny) if tiny and measured["gpu"] else (Launches(), Launches())
     for size in dict.fromkeys(case["shape"]["head_size"] for case in cases):
-        ours = [c for c in cases if c["shape"]["head_size"] == size and c["role"] == "fit"]
-        complete = len(ours) >= len(FITTED) + len(WINDOWS) - 3
-        ours = [
-            c for c in ours if seconds_of(c) > CLEAR_OF_THE_HOST * launch_costs @ launches_of(c)
-        ]
-        if complete and any(case["kind"] == "dense" for case in ours):
-            sizes[str(size)] = fit_passes([rank_work(*share_of(case)) for case in ours], ours)
+        ours = [timed(c) for c in cases if c["shape"]["head_size"] == size and c["role"] == "fit"]
+        if len(ours) >= len(FITTED) + len(WINDOWS) - 3:
+            sizes[str(size)] = by_pass(fit_gpu(ours, host))
+    if not sizes:
+        raise UserError("Too few cases ran to fit any head size. Allow more --seconds.")
     heading = {"format_version": FORMAT_VERSION, "source": measured["source"]}
-    return heading | measured["ceilings"] | {"host": host, "head_sizes": sizes}
+    return heading | measured["ceilings"] | {"host": by_pass(host), "head_sizes": sizes}
 
 
-def report(measured: Json, rates: Json) -> None:
+def report(cases: list[Json], rates: Json) -> int:
+    """Returns how many unseen shares are within the target."""
     print("role  selection size  tokens  split rank  measured  predicted   error")
     errors: dict[str, list[float]] = {}
-    for case in join_rounds(measured):
-        shape, plan = case["shape"], case["plan"]
-        seconds, predicted = seconds_of(case), rank_seconds(*share_of(case, rates))
+    for case in cases:
+        shape, plan, (share, *passes) = case["shape"], case["plan"], timed(case, rates)
+        seconds, predicted = sum(passes), rank_seconds(*share)
         errors.setdefault(case["role"], []).append(abs(predicted / seconds - 1))
         print(
             f"{case['role']:6}{case['kind']:10}{shape['head_size']:4}{shape['tokens']:8}"
             f"{plan['head_ranks']:4}x{plan['sequence_ranks']:<3}{case['rank']:4}"
             f"{1e3 * seconds:7.1f} ms{1e3 * predicted:8.1f} ms{predicted / seconds - 1:+8.1%}"
         )
+    within = {role: sum(error <= TARGET for error in some) for role, some in errors.items()}
     for role, some in errors.items():
         print(
-            f"{sum(error <= TARGET for error in some)} of {len(some)} {ROLES[role]} are within "
-            f"{TARGET:.0%}: median {np.median(some):.1%}, worst {max(some):.1%}."
+            f"{within[role]} of {len(some)} {ROLES[role]} are within {TARGET:.0%}: "
+            f"median {np.median(some):.1%}, worst {max(some):.1%}."
         )
+    return within.get("check", 0)
 
 
-def measure_all(path: Path, cases: list[Case], rounds: int, deadline: float) -> None:
+def measure_all(path: Path, cases: list[Case], rounds: int, seconds: float) -> None:
     """A host's speed drifts within a minute, so a case's rounds lie far apart."""
     gpu = DEVICE.type == "cuda"
     name = torch.cuda.get_device_name() if gpu else "CPU"
     measured = {"source": f"calibrated on one {name} with torch {torch.__version__}", "gpu": gpu}
     measured |= {"ceilings": measure_ceilings(), "cases": [], "failures": []}
+    deadline, draft = time.monotonic() + seconds, path.with_suffix(".draft")
     for turn in range(rounds):
         for number, case in enumerate(cases):
             if time.monotonic() > deadline:
@@ -263,7 +258,8 @@ def measure_all(path: Path, cases: list[Case], rounds: int, deadline: float) -> 
                 measured["cases"].append(measure(*case) | {"number": number})
             except Exception:  # The other cases are still worth the GPU's time.
                 measured["failures"].append(f"{case[2:]}\n{traceback.format_exc()}")
-            path.write_text(json.dumps(measured))
+            draft.write_text(json.dumps(measured))
+            draft.replace(path)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -284,30 +280,37 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    path, sizes = arguments.dir / "measurements.json", arguments.head_sizes
+    for name, least in ("rounds", 1), ("seed", 0), ("seconds", 1):
+        check_range(f"--{name}", getattr(arguments, name), least=least)
+    path, sizes, seed = arguments.dir / "measurements.json", arguments.head_sizes, arguments.seed
+    check_range("--head-sizes", min(sizes), least=16)
     if arguments.check:
         load_rates(str(arguments.check), sizes[0])
         path = path.with_name("checked.json")
     if not arguments.refit:
+        if tiny := DEVICE.type != "cuda":
+            print("There is no GPU, so this is a rehearsal and its figures mean nothing.")
         arguments.dir.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)
-        cases = [c for size in sizes for c in list_cases(size, arguments.seed, size == sizes[0])]
-        cases = [case for case in cases if case[0] == "check" or not arguments.check]
-        measure_all(path, cases, arguments.rounds, time.monotonic() + arguments.seconds)
-    if not path.exists():
-        sys.exit(f"error: {path} does not exist. Run without --refit, and with enough --seconds.")
+        wanted = [c for size in sizes for c in list_cases(size, seed, size == sizes[0], tiny)]
+        wanted = [case for case in wanted if case[0] == "check" or not arguments.check]
+        measure_all(path, wanted, arguments.rounds, arguments.seconds)
+    try:
+        measured = json.loads(path.read_text())
+        cases = join_rounds(measured)
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"{path} holds no measurements ({error!r}). Run without --refit.") from None
 
-    measured = json.loads(path.read_text())
     for failure in measured["failures"][:3]:
         print(failure, file=sys.stderr)
     rates_path = arguments.check or arguments.dir / "rates.json"
     if not arguments.check:
-        rates = fit(measured)
-        if not rates["head_sizes"]:
-            sys.exit(f"error: too few cases ran to fit any head size. See {path}.")
-        rates_path.write_text(json.dumps(rates, indent=1) + "\n")
-    report(measured, json.loads(rates_path.expanduser().read_text()))
+        rates_path.write_text(json.dumps(fit(measured, cases), indent=1) + "\n")
+    within = report(cases, json.loads(rates_path.expanduser().read_text()))
     print(f"{len(measured['failures'])} cases failed. Rates: {rates_path}")
+    if arguments.check and within < len(wanted):
+        sys.exit(
+            f"The rates held for {within} of {len(wanted)} shares. Fit your own, without --check."
+        )
     sys.exit(bool(measured["failures"]))
 
 

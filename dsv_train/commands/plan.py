@@ -47,6 +47,8 @@ def run(config: Config) -> None:
     if not best.fits:
         raise UserError(_explain_misfit(config, best, profile))
     print(f"\n{_describe_best(best)}\n")
+    if best.time.total > best.dense_time.total:
+        print("Sparse attention would be slower than dense here. Add attention=dense.")
     print(*_reminders(config), _launch_line(best, sys.argv[2:]), sep="\n")
 
 

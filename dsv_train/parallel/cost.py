@@ -78,7 +78,9 @@ class Costs(NamedTuple):
         return float((loads + np.take(self.by_count, counts)).max(initial=self.floor))
 
 
-def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np.ndarray:
+def head_work(
+    job: Job, demand: Demand, sequence_ranks: int, queries: int, parts: int
+) -> np.ndarray:
     """[H, kinds of `Work`] in one pass over a cell of this many queries."""
     clips, row = job.passes.clips, job.head_size * job.passes.itemsize
     sparse, split = demand.counts is not None, sequence_ranks > 1
@@ -96,7 +98,7 @@ def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np
         "sparse_calls": sparse,
         "fetches": sparse and split,
         "picked_bytes": gathered * sparse,
-        "parts": count_launches(job, demand, job.ranks // sequence_ranks).parts,
+        "parts": parts,
     }
     return np.stack([np.full(job.heads, amounts[kind], float) for kind in Work._fields], axis=1)
 
@@ -104,33 +106,39 @@ def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np
 def rank_work(job: Job, demand: Demand, plan: Plan, rank: int) -> Work:
     head_rank, sequence_rank = plan.cell_of(rank)
     queries = cell_lengths(job.tokens, job.ranks, plan.head_ranks)[sequence_rank]
-    work = head_work(job, demand, plan.sequence_ranks, queries)
+    parts = fetch_parts(job, demand, plan.head_ranks, plan.most_heads)
+    work = head_work(job, demand, plan.sequence_ranks, queries, parts)
     return Work(*np.where(_PER_RANK, work[0], work[plan.heads_of(head_rank)].sum(0)).tolist())
 
 
-def count_launches(job: Job, demand: Demand, head_ranks: int) -> Launches:
-    """In one pass. The parts are those of an even deal, whatever the heads' owners."""
-    if job.ranks == 1:  # Attention is then part of the block's compiled graph.
-        return Launches()
-    sparse, split = demand.counts is not None, head_ranks < job.ranks
-    queries = max(cell_lengths(job.tokens, job.ranks, head_ranks))
-    parts = count_parts(count_runs(job.heads, head_ranks), queries)
-    return Launches(1, sparse, head_ranks > 1, split, sparse and split, parts * (sparse and split))
+def rank_launches(job: Job, demand: Demand, plan: Plan, rank: int) -> Launches:
+    """In one pass."""
+    parts = fetch_parts(job, demand, plan.head_ranks, plan.most_heads)
+    heads = len(plan.heads_of(plan.cell_of(rank)[0]))
+    return _launches(job, demand, plan.head_ranks, parts)._replace(filled_parts=min(parts, heads))
 
 
 def rank_seconds(job: Job, demand: Demand, plan: Plan, rank: int) -> float:
     """One forward and one backward pass with no network: what a replay of this rank measures."""
-    rates, work = job.rates, rank_work(job, demand, plan, rank)
-    on_gpu = float(np.dot(work, np.add(rates.forward, rates.backward)))
-    return max(on_gpu, _host_seconds(job, demand, plan.head_ranks, forwards=1))
+    rates, share = job.rates, (job, demand, plan, rank)
+    on_gpu = np.dot(rank_work(*share), np.add(rates.forward, rates.backward))
+    on_host = np.dot(rank_launches(*share), np.add(rates.host_forward, rates.host_backward))
+    return float(max(on_gpu, on_host))
 
 
-def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -> Costs:
+def fetch_parts(job: Job, demand: Demand, head_ranks: int, most_heads: int) -> int:
+    """In how many parts all ranks fetch selected keys; 0 if they fetch none."""
+    if demand.counts is None or head_ranks == job.ranks:
+        return 0
+    return count_parts(most_heads, max(cell_lengths(job.tokens, job.ranks, head_ranks)))
+
+
+def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool, parts: int) -> Costs:
     """All passes of the longest cell, on the worst-placed rank. No overlap is counted on."""
     sequence_ranks, passes = job.ranks // head_ranks, job.passes
     queries = max(cell_lengths(job.tokens, job.ranks, head_ranks))
     repeats = np.where(_KEPT, 1 + (passes.recompute == "all"), passes.forwards)
-    work = head_work(job, demand, sequence_ranks, queries)
+    work = head_work(job, demand, sequence_ranks, queries, parts)
     seconds = work * (np.array(job.rates.forward) * repeats + job.rates.backward)
     by_head, fixed = seconds[:, ~_PER_RANK].sum(1), seconds[0, _PER_RANK].sum()
 
@@ -141,13 +149,15 @@ def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -
     )
     exchanges = (4 * (head_ranks > 1) + 3 * (sequence_ranks > 1)) * (passes.forwards + 1)
     by_count = fixed + exchanges * _EXCHANGE_SECONDS + traded * _traded_row_bytes(job)
-    floor = _host_seconds(job, demand, head_ranks, passes.forwards)
+    launching = np.array(job.rates.host_forward) * passes.forwards + job.rates.host_backward
+    floor = float(np.dot(_launches(job, demand, head_ranks, parts), launching))
     return Costs(by_head.tolist(), by_count.tolist(), floor)
 
 
 def plan_seconds(job: Job, demand: Demand, plan: Plan) -> float:
     """The slowest rank's computation and communication, forward and backward."""
-    return split_costs(job, demand, plan.head_ranks, plan.heads_inside).slowest(plan.owners)
+    parts = fetch_parts(job, demand, plan.head_ranks, plan.most_heads)
+    return split_costs(job, demand, plan.head_ranks, plan.heads_inside, parts).slowest(plan.owners)
 
 
 def plan_bytes(job: Job, demand: Demand, plan: Plan) -> int:
@@ -197,9 +207,12 @@ def cell_lengths(tokens: int, ranks: int, head_ranks: int) -> tuple[int, ...]:
     return tuple(b - a for a, b in pairwise(token_bounds(tokens, ranks)[::head_ranks]))
 
 
-def _host_seconds(job: Job, demand: Demand, head_ranks: int, forwards: int) -> float:
-    each = np.array(job.rates.host_forward) * forwards + job.rates.host_backward
-    return float(np.dot(count_launches(job, demand, head_ranks), each))
+def _launches(job: Job, demand: Demand, head_ranks: int, parts: int) -> Launches:
+    """Of the rank with the most heads."""
+    if job.ranks == 1:  # Attention is then part of the block's compiled graph.
+        return Launches()
+    sparse, split = demand.counts is not None, head_ranks < job.ranks
+    return Launches(1, sparse, head_ranks > 1, split, parts > 0, parts, parts)
 
 
 def _kept_keys(job: Job, demand: Demand) -> np.ndarray:

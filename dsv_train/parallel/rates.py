@@ -37,6 +37,7 @@ class Launches(NamedTuple):
     sequence_splits: float = 0
     fetches: float = 0
     parts: float = 0
+    filled_parts: float = 0  # A rank with fewer heads than parts has nothing to compute in some.
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,21 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Iterator
+from heapq import merge
 
 from dsv_train.kernels.selection import count_runs
 from dsv_train.parallel.balance import assign_heads, least_seconds
 from dsv_train.parallel.config import divisors
-from dsv_train.parallel.cost import Demand, Job, plan_seconds, rank_memory, split_costs
+from dsv_train.parallel.cost import (
+    Costs,
+    Demand,
+    Job,
+    fetch_parts,
+    plan_seconds,
+    rank_memory,
+    split_costs,
+)
 from dsv_train.parallel.plan import Plan, splits_by_sequence
 
 # A smaller gain is within the cost model's error, and not worth a change in the order of sums.
@@ -21,21 +31,18 @@ def solve(
     If none does, the fastest of those that take least. head_ranks: a split that the user fixed.
     """
     memory = max(memory, least_memory(job, demand, head_ranks))
-    options = []
+    splits = []
     for ranks in _splits(job, head_ranks):
-        most_heads = _heads_that_fit(job, demand, ranks, memory)
-        if most_heads * ranks < job.heads:
-            continue
         has_choice = 1 < ranks < job.ranks and job.ranks > job.network.node_size
         for inside in (True, False) if has_choice else (True,):
-            costs = split_costs(job, demand, ranks, inside)
-            options.append((least_seconds(costs, ranks), ranks, inside, most_heads, costs))
+            splits.append(_options(job, demand, memory, ranks, inside))
 
     plans: list[tuple[float, Plan]] = []
-    for bound, ranks, inside, most_heads, costs in sorted(options, key=lambda option: option[0]):
-        if all(bound < seconds for seconds, _ in plans):
-            owners = assign_heads(costs, ranks, most_heads)
-            plans.append((costs.slowest(owners), Plan(ranks, job.ranks // ranks, owners, inside)))
+    for bound, ranks, inside, most_heads, costs in merge(*splits, key=lambda option: option[0]):
+        if any(bound >= seconds for seconds, _ in plans):
+            break
+        owners = assign_heads(costs, ranks, most_heads)
+        plans.append((costs.slowest(owners), Plan(ranks, job.ranks // ranks, owners, inside)))
     return min(plans, key=lambda timed: timed[0])[1]
 
 
@@ -54,6 +61,17 @@ def plan_memory(job: Job, demand: Demand, plan: Plan) -> int:
 
 def least_memory(job: Job, demand: Demand, head_ranks: int | None) -> int:
     return min(_memory(job, demand, n, count_runs(job.heads, n)) for n in _splits(job, head_ranks))
+
+
+def _options(
+    job: Job, demand: Demand, memory: float, ranks: int, inside: bool
+) -> Iterator[tuple[float, int, bool, int, Costs]]:
+    """One for each number of parts, which the busiest rank's heads set. Their bounds ascend."""
+    counts = range(count_runs(job.heads, ranks), _heads_that_fit(job, demand, ranks, memory) + 1)
+    most_by_parts = {fetch_parts(job, demand, ranks, heads): heads for heads in counts}
+    for parts, most_heads in most_by_parts.items():
+        costs = split_costs(job, demand, ranks, inside, parts)
+        yield least_seconds(costs, ranks), ranks, inside, most_heads, costs
 
 
 def _splits(job: Job, head_ranks: int | None) -> list[int]:

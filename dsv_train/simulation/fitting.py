@@ -2,13 +2,56 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from dsv_train.errors import UserError
+from dsv_train.parallel.cost import Demand, Job, rank_launches, rank_work
+from dsv_train.parallel.plan import Plan
 from dsv_train.parallel.rates import Launches, Work
 
 Amounts = TypeVar("Amounts", Work, Launches)
+
+# A share that takes little more than its launches says nothing of the GPU.
+_CLEAR_OF_THE_HOST = 1.15
+
+
+class Timed(NamedTuple):
+    """A rank's share of a plan, and the seconds that its replay took."""
+
+    share: tuple[Job, Demand, Plan, int]
+    forward: float
+    backward: float
+
+
+def fit_host(tiny: Sequence[Timed]) -> tuple[Launches, Launches]:
+    """Forward and backward, from shares so small that the GPU waits for the host."""
+    return _fit_passes([rank_launches(*timed.share) for timed in tiny], tiny)
+
+
+def fit_gpu(shares: Sequence[Timed], host: tuple[Launches, Launches]) -> tuple[Work, Work]:
+    """Forward and backward, from those of the shares that the host did not hold up."""
+    bar = _CLEAR_OF_THE_HOST * np.add(*host)
+    clear = [
+        each for each in shares if each.forward + each.backward > bar @ rank_launches(*each.share)
+    ]
+    if set(map(_kind, clear)) != set(product((False, True), repeat=2)):
+        raise UserError(
+            "The host held up every share of one kind, so some of the GPU's rates are unknown. "
+            "Calibrate again when the machine is idle."
+        )
+    return _fit_passes([rank_work(*timed.share) for timed in clear], clear)
+
+
+def _kind(timed: Timed) -> tuple[bool, bool]:
+    _, demand, plan, _ = timed.share
+    return demand.counts is None, plan.sequence_ranks == 1
+
+
+def _fit_passes(amounts: Sequence[Amounts], shares: Sequence[Timed]) -> tuple[Amounts, Amounts]:
+    _, forward, backward = zip(*shares, strict=True)
+    return fit_costs(amounts, forward), fit_costs(amounts, backward)
 
 
 def fit_costs(work: Sequence[Amounts], seconds: Sequence[float]) -> Amounts:

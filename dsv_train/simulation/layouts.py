@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from dsv_train.configs.schema import Config
 from dsv_train.parallel.config import contexts_for, divisors
-from dsv_train.parallel.cost import Demand, plan_seconds
+from dsv_train.parallel.cost import Demand
 from dsv_train.parallel.plan import Plan
 from dsv_train.simulation.memory import StepMemory, step_memory
 from dsv_train.simulation.profile import Profile
 from dsv_train.simulation.scenario import Clips, Scenario
-from dsv_train.simulation.timing import StepTime, step_time
+from dsv_train.simulation.timing import StepTime, dispatcher_seconds, step_time
+from dsv_train.sparsity.dispatcher import LEAST_GAIN
 
 # The rest goes to CUDA's context, NCCL's buffers and gaps between the allocator's blocks.
 USABLE_MEMORY = 0.9
@@ -39,9 +40,9 @@ def forecast(scenario: Scenario, profile: Profile) -> Forecast:
     demands = profile.demands(config, job.tokens)
     plans = scenario.solve(demands)
     if config.attention.dispatch == "auto":
-        limit = plan_seconds(job, Demand(), dense_plans[0])
-        for block, (demand, plan) in enumerate(zip(demands, plans, strict=True)):
-            if plan_seconds(job, demand, plan) > limit:
+        limit = dispatcher_seconds(scenario, Demand()) / LEAST_GAIN
+        for block, demand in enumerate(demands):
+            if dispatcher_seconds(scenario, demand) > limit:
                 demands[block], plans[block] = Demand(), dense_plans[0]
     stages = (demands, plans), (dense, dense_plans)
     time, dense_time = (step_time(scenario, *stage) for stage in stages)

@@ -1,10 +1,17 @@
 """The time of a training step."""
 
+from dataclasses import replace
+from statistics import fmean
 from typing import NamedTuple
 
-from dsv_train.parallel.cost import Demand, plan_seconds
+import numpy as np
+
+from dsv_train.kernels.selection import count_runs
+from dsv_train.parallel.cost import Demand, plan_seconds, rank_seconds
 from dsv_train.parallel.plan import Plan
+from dsv_train.parallel.rates import Launches
 from dsv_train.simulation.scenario import Scenario
+from dsv_train.sparsity.dispatcher import LAUNCH_CHARGE
 
 # Reads and writes between the products of a compiled forward pass, of tensors as wide as the model
 # and as wide as its MLP. Counted from the block's code; eager code makes about three times as many.
@@ -34,6 +41,18 @@ def step_time(scenario: Scenario, demands: list[Demand], plans: list[Plan]) -> S
     return StepTime(
         passes * sum(attention), passes * len(plans) * layers, passes * exposed + update
     )
+
+
+def dispatcher_seconds(scenario: Scenario, demand: Demand) -> float:
+    """What the trainer's dispatcher would time: one rank's whole heads, with no exchange."""
+    job, rates = scenario.job, scenario.job.rates
+    heads = count_runs(job.passes.clips * job.heads, job.ranks)
+    one_head = replace(job, ranks=1, heads=1, passes=replace(job.passes, clips=heads))
+    mean = Demand(demand.counts and (round(fmean(demand.counts)),))
+    launches = Launches(calls=1, sparse_calls=demand.counts is not None)
+    launching = float(np.dot(launches, np.add(rates.host_forward, rates.host_backward)))
+    charge = 0 if scenario.config.trainer.cuda_graphs else LAUNCH_CHARGE * launching
+    return rank_seconds(one_head, mean, Plan(1, 1, (0,)), 0) + charge
 
 
 def _layer_seconds(scenario: Scenario) -> float:

@@ -31,10 +31,10 @@ _INDEX_MEMORY_SHARE = 0.1
 # Past this many tokens in all heads the GPU is full, and more heads only take longer to time.
 _MOST_TIMED_TOKENS = 2**19
 # A gain smaller than this is within the timing's noise and the cost of observing.
-_LEAST_GAIN = 1.05
+LEAST_GAIN = 1.05
 # Inside a step, the GPU may wait for all of the host's launches. Compilation and checkpointing
 # wrap each in their own dispatch, which makes them take about twice as long as when timed alone.
-_LAUNCH_CHARGE = 2
+LAUNCH_CHARGE = 2
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def density_that_fits(config: AttentionConfig, work: Workload, held: int, memory
 
 def crossover(dense_seconds: float, low: tuple[float, float], high: tuple[float, float]) -> float:
     """Where the line through two (density, seconds) timings stops beating the dense time."""
-    wanted = dense_seconds / _LEAST_GAIN
+    wanted = dense_seconds / LEAST_GAIN
     if low[1] > wanted:
         return 0.0
     if high[0] <= low[0] or high[1] <= low[1]:
@@ -139,7 +139,7 @@ def _measure_crossover(
 
     def seconds(attend: Callable[[], Tensor]) -> float:
         whole, launching = _time(lambda: torch.autograd.grad(attend(), inputs, grad), device)
-        return whole + (0 if work.replayed else _LAUNCH_CHARGE * launching * timed_share)
+        return whole + (0 if work.replayed else LAUNCH_CHARGE * launching * timed_share)
 
     def sparse_timing(density: float) -> tuple[float, float]:
         count = max(1, round(density * tiles))

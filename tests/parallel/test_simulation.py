@@ -4,6 +4,7 @@ import json
 import runpy
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,10 @@ from dsv_train.commands import plan as command
 from dsv_train.configs.load import config_groups, load_config
 from dsv_train.data.config import Size
 from dsv_train.errors import UserError
-from dsv_train.parallel.cost import Demand, Passes
+from dsv_train.parallel.cost import Demand, Passes, rank_seconds
 from dsv_train.parallel.plan import Plan
-from dsv_train.parallel.rates import SHIPPED_RATES, Work, load_rates
-from dsv_train.simulation.fitting import fit_costs
+from dsv_train.parallel.rates import SHIPPED_RATES, Launches, Rates, Work, load_rates
+from dsv_train.simulation.fitting import Timed, fit_costs, fit_gpu, fit_host
 from dsv_train.simulation.layouts import forecast
 from dsv_train.simulation.memory import peak_memory
 from dsv_train.simulation.profile import Profile, read_profile
@@ -77,6 +78,16 @@ def test_the_launch_line_is_a_valid_run_of_the_recommended_layout(plan):
     assert (config.run.dir, config.model.blocks, config.plan.tokens) == ("my runs/a", 32, None)
     assert "Add data.path" in text and "plan.tokens does not size" in text
     assert "2.7B parameters" in text and "simulated" in text
+
+
+def test_blocks_turn_sparse_as_in_the_trainer_even_where_the_exchanges_undo_the_gain(plan):
+    advice, one_clip = "Add attention=dense", [*LARGE, "trainer.global_batch=1"]
+    text = plan(*one_clip, "plan.gpus=128", "attention.density=0.2")
+    assert "32 of 32 blocks keep 20%" in text and advice in text
+    assert advice not in plan(*one_clip, "attention.density=0.2")
+    for overrides in (["attention.density=0.99"], ["attention.density=0.2", "plan.tokens=4096"]):
+        text = plan(*one_clip, *overrides)
+        assert "Attention: dense, because" in text and advice not in text
 
 
 def test_a_cache_that_is_used_alone_gives_the_clips(tmp_path):
@@ -158,13 +169,14 @@ def test_a_profile_is_stretched_to_a_larger_model():
     assert demands[0].remote == {2: coarse, 4: coarse, 8: fine, 16: fine}
 
 
-def test_the_table_has_every_row_and_our_plan_is_the_fastest(trained, capsys):
+def test_the_table_has_every_row_and_our_plan_is_the_fastest_sparse_one(trained, capsys):
     runpy.run_path(BENCHMARKS / "parallel_table.py")["main"](trained[0], "model.blocks=3")
     rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if "|" in line]
     assert len(rows) == 2 + 2 * 3 * 5
-    timed = [list(map(float, row[5:9])) for row in rows[2:] if "fit" not in row[3]]
+    timed = [list(map(float, row[6:9])) for row in rows[2:] if "fit" not in row[3]]
     assert len(timed) > 20
     assert all(ours <= 1.01 * min(others) for *others, ours in timed)
+    assert all(float(row[9]) >= 1 for row in rows[2:] if row[1].strip() == "524,288")
 
 
 @pytest.mark.slow
@@ -229,6 +241,27 @@ def test_fitting_finds_the_costs_that_made_the_times():
     assert fitted == pytest.approx(Work(scores=15 / 13))
 
 
+def test_the_calibration_finds_the_rates_of_a_made_up_machine():
+    """It is slow enough to hold up some of the shares that are meant to time the GPU."""
+    cases = list(
+        runpy.run_path(BENCHMARKS / "parallel_calibrate.py")["list_cases"](128, 0, True, False)
+    )
+    host = Launches(1e-3, 15e-4, 1e-3, 5e-4, 1e-3, 5e-4, 1e-3)
+    machine = replace(RATES, host_forward=host, host_backward=host, backward=RATES.forward)
+    shares = {"host": [], "fit": [], "check": []}
+    for role, _, job, counts, plan, rank in cases:
+        demand = Demand(counts)
+        half = rank_seconds(replace(job, rates=machine), demand, plan, rank) / 2
+        shares[role].append(Timed((job, demand, plan, rank), half, half))
+    launches = fit_host(shares["host"])
+    assert launches[0] == pytest.approx(host)
+    fitted = Rates("", *fit_gpu(shares["fit"], launches), 0, 0, *launches)
+    for (job, *share), half, _ in shares["check"]:
+        assert rank_seconds(replace(job, rates=fitted), *share) == pytest.approx(2 * half)
+    with pytest.raises(UserError, match="held up"):
+        fit_gpu(shares["host"], launches)
+
+
 def test_a_replay_measures_the_share_that_it_fetches():
     job = make_job(2048, 16, 2, 16, passes=Passes(itemsize=4))
     selector = random_selector(job, (2, 17), torch.device("cpu"))
@@ -246,18 +279,21 @@ def test_a_replay_has_noise_enough_for_every_key_and_value(monkeypatch):
 
 @pytest.mark.slow
 def test_calibration_writes_rates_that_load_and_can_be_refitted(tmp_path, monkeypatch, capsys):
-    def calibrate(*options):
+    def calibrate(*options, complaint=None):
         monkeypatch.setattr(sys, "argv", ["calibrate", str(tmp_path), "--head-sizes=16", *options])
         with pytest.raises(SystemExit) as caught:
             runpy.run_path(BENCHMARKS / "parallel_calibrate.py", run_name="__main__")
-        assert not caught.value.code
+        assert complaint in caught.value.code if complaint else not caught.value.code
         return load_rates(str(tmp_path / "rates.json"), 16)
 
     rates = calibrate()
     (tmp_path / "rates.json").unlink()
     assert calibrate("--refit") == rates
     capsys.readouterr()
-    assert calibrate("--check", "--seed=1") == rates
+    assert calibrate("--check", "--seed=1", complaint="held for 0 of 9") == rates
     text = capsys.readouterr().out
-    assert "of 9 unseen shares" in text and "fitted" not in text and str(SHIPPED_RATES) in text
+    assert "of 9 unseen shares" in text and "offered" not in text and str(SHIPPED_RATES) in text
+    calibrate("--rounds=0", complaint="--rounds=0")
     assert calibrate("--refit") == rates
+    (tmp_path / "measurements.json").write_text('{"cases": [')
+    assert calibrate("--refit", complaint="holds no measurements") == rates

@@ -13,6 +13,7 @@ from dsv_train.parallel.config import ParallelConfig, divisors
 from dsv_train.parallel.cost import (
     Demand,
     Passes,
+    fetch_parts,
     plan_imbalance,
     plan_seconds,
     rank_memory,
@@ -49,14 +50,14 @@ def random_problem(seed):
 def exhaustive_seconds(job, demand, memory):
     best = np.inf
     for ranks, inside in product(divisors(job.ranks), (True, False)):
-        costs = split_costs(job, demand, ranks, inside)
         fits = [sum(rank_memory(job, demand, ranks, n)) <= memory for n in range(job.heads + 1)]
         owners = np.indices([ranks] * job.heads).reshape(job.heads, -1).T
         owned = owners[:, None] == np.arange(ranks)[:, None]  # [assignments, ranks, H]
         counts = owned.sum(2)
-        seconds = (owned @ costs.by_head + np.take(costs.by_count, counts)).max(1)
-        seconds = np.maximum(seconds, costs.floor)
-        best = seconds[np.take(fits, counts).all(1)].min(initial=best)
+        for most in (n for n in set(counts.max(1).tolist()) if fits[n]):
+            costs = split_costs(job, demand, ranks, inside, fetch_parts(job, demand, ranks, most))
+            seconds = (owned @ costs.by_head + np.take(costs.by_count, counts)).max(1)
+            best = np.maximum(seconds, costs.floor)[counts.max(1) == most].min(initial=best)
     return best
 
 
@@ -143,13 +144,19 @@ def test_only_a_sparse_split_of_the_sequence_picks_keys():
 
 
 def test_a_rank_takes_the_longer_of_its_launches_and_its_work():
-    host = {"host_forward": Launches(1, 2, 4, 8, 16, 32), "host_backward": Launches(parts=1000)}
+    host = {
+        "host_forward": Launches(1, 2, 4, 8, 16, 32),
+        "host_backward": Launches(filled_parts=1000),
+    }
     job = make_job(2**18, 4, 6, passes=Passes(recompute="all"))
     slow_host = replace(job, rates=replace(job.rates, **host))
     sparse, hybrid = Demand((100,) * 6), Plan(2, 2, (0, 1) * 3)
     # Three heads of 131,072 queries make three parts.
     assert rank_seconds(slow_host, sparse, hybrid, 0) == 31 + 3 * 32 + 3000
     assert plan_seconds(slow_host, sparse, hybrid) == 2 * (31 + 3 * 32) + 3000
+    lopsided = Plan(2, 2, (0, 1, 1, 1, 1, 1))
+    assert rank_seconds(slow_host, sparse, lopsided, 0) == 31 + 4 * 32 + 1000
+    assert plan_seconds(slow_host, sparse, lopsided) == 2 * (31 + 4 * 32) + 4000
     assert rank_seconds(slow_host, Demand(), Plan(1, 4, (0,) * 6), 0) == 1 + 8
     assert rank_seconds(slow_host, sparse, Plan(4, 1, (0, 1, 2, 3, 0, 1)), 0) == 1 + 2 + 4
     assert solve(job, sparse).sequence_ranks > 1 and solve(slow_host, sparse).sequence_ranks == 1
@@ -158,6 +165,13 @@ def test_a_rank_takes_the_longer_of_its_launches_and_its_work():
     assert plan_seconds(quick_host, sparse, hybrid) == plan_seconds(job, sparse, hybrid) > 2e-3
     alone = Plan(1, 1, (0,) * 6)
     assert plan_seconds(replace(slow_host, ranks=1), sparse, alone) < 1
+
+
+def test_an_uneven_deal_must_be_worth_the_part_that_it_adds():
+    job, demand = make_job(2**18, 4, 4), Demand((1200, 400, 400, 400))
+    assert solve(job, demand, head_ranks=2).most_heads == 3
+    slow_host = replace(job, rates=replace(job.rates, host_forward=Launches(parts=1)))
+    assert solve(slow_host, demand, head_ranks=2).most_heads == 2
 
 
 def test_the_replayed_seconds_are_those_that_the_solver_weighs(monkeypatch):
