@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Makes .venv and installs the project into it. Does nothing while pyproject.toml is unchanged.
+# Arguments go to pip install.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -15,5 +16,5 @@ if [ ! -x .venv/bin/pip ]; then
   "$python" -m venv .venv
 fi
 echo "Installing the dependencies into .venv. The first time, this takes a few minutes." >&2
-.venv/bin/python -m pip install --quiet --editable '.[dev]'
+.venv/bin/python -m pip install --quiet "$@" --editable '.[dev]'
 cp pyproject.toml "$stamp"

@@ -2,7 +2,9 @@
 # Sets up .venv if it must, then runs the linters and the tests. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-scripts/setup.sh
+# Compiling every installed module takes two minutes. Python compiles and keeps the few in use.
+unset PYTHONDONTWRITEBYTECODE
+scripts/setup.sh --no-compile
 export PATH="$PWD/.venv/bin:$PATH"
 
 ruff check

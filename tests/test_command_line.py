@@ -78,7 +78,7 @@ def test_the_default_run_on_real_clips(real_data, tmp_path):
         (["train", "trainer.stepz=3"], "trainer.steps"),
         (["prepare", "data.height=-1"], "data.height"),
         (["train", "parallel.context=2"], "parallel.context"),
-        (["train", "data.height=61"], "56 or 64"),
+        pytest.param(["train", "data.height=61"], "56 or 64", marks=pytest.mark.slow),
         (["train", "data.path=nowhere"], "nowhere"),
     ],
 )

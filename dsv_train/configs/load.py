@@ -4,6 +4,8 @@ import dataclasses
 import difflib
 import typing
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +39,7 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
         elif key not in hints:
             raise UserError(_unknown_key(key, [*hints, *presets]))
 
-    with initialize_config_dir(str(_FOLDER), version_base="1.3"):
-        chosen = compose("config", [f"{key}={value}" for key, value in pairs if key in presets])
-    typed = OmegaConf.merge(_thaw(OmegaConf.structured(Config)), chosen)
+    typed = deepcopy(_compose(tuple(f"{key}={value}" for key, value in pairs if key in presets)))
 
     # Text bypasses Hydra's grammar, which trips over the commas, = and ${ in paths and prompts.
     text = {key: value for key, value in pairs if hints.get(key) in (str, str | None)}
@@ -85,6 +85,14 @@ def config_groups() -> dict[str, list[str]]:
     for preset in sorted(_FOLDER.glob("*/*.yaml")):
         groups.setdefault(preset.parent.name, []).append(preset.stem)
     return groups
+
+
+@cache
+def _compose(presets: tuple[str, ...]) -> Any:
+    """Shared between calls, so not to be changed."""
+    with initialize_config_dir(str(_FOLDER), version_base="1.3"):
+        chosen = compose("config", list(presets))
+    return OmegaConf.merge(_thaw(OmegaConf.structured(Config)), chosen)
 
 
 def _thaw(node: DictConfig) -> DictConfig:

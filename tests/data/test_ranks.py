@@ -5,6 +5,7 @@ from datetime import timedelta
 import torch.distributed as dist
 import torch.multiprocessing
 
+import tests.ranks  # noqa: F401  It chooses what the fork server imports.
 from dsv_train.data import encoding, summary
 from dsv_train.errors import UserError
 from tests.data.conftest import run_prepare
@@ -46,7 +47,7 @@ def work(rank, folder):
 
 def test_ranks_share_the_work_and_their_errors(tmp_path):
     write_dataset(tmp_path / "clips", 7)
-    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
+    torch.multiprocessing.start_processes(work, (tmp_path,), 2, start_method="forkserver")
     reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     alone = run_prepare(tmp_path / "clips", tmp_path / "alone")
     assert [len(report["decoded"]) for report in reports] == [4, 3]

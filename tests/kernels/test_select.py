@@ -130,8 +130,14 @@ def test_ties_go_to_the_lower_tile(place, half, geometry, num_probes, expected):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -3e38])
-@pytest.mark.parametrize("geometry, num_probes", [(DEFAULT, 8), (PAPER, 1)])
+@pytest.mark.parametrize(
+    "geometry, num_probes, poison",
+    [
+        *((DEFAULT, 8, poison) for poison in (torch.nan, torch.inf, -3e38)),
+        (PAPER, 1, torch.nan),
+        *(pytest.param(PAPER, 1, poison, marks=pytest.mark.slow) for poison in (torch.inf, -3e38)),
+    ],
+)
 def test_values_that_are_not_finite_give_valid_tiles(place, geometry, num_probes, poison):
     probes, keys = draw(place, torch.float32, 2, 700, num_probes)
     probes[:, 0, 1] = keys[:, 1, 100:400] = poison

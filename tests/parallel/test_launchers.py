@@ -12,6 +12,7 @@ import pytest
 
 from dsv_train.configs.load import load_config
 from dsv_train.simulation.profile import read_profile
+from tests.runs.jobs import finish_job
 
 ROOT = Path(__file__).parents[2]
 ENV = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -51,12 +52,13 @@ def read_metrics(run_dir):
 
 @pytest.mark.parametrize("ranks_per_node", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_two_launchers_train_as_two_nodes(tmp_path, ranks_per_node):
-    train = ["-m", "dsv_train", "train", *RUN, f"data.cache={tmp_path / 'cache'}"]
-    run_together([[sys.executable, *train, f"run.dir={tmp_path / 'alone'}"]], tmp_path)
+    settings = [*RUN, f"data.cache={tmp_path / 'cache'}"]
+    finish_job([*settings, f"run.dir={tmp_path / 'alone'}"])
 
     nodes = ["--nnodes=2", f"--nproc-per-node={ranks_per_node}", "--master-addr=127.0.0.1"]
     nodes.append(f"--master-port={free_port()}")
-    train += [f"run.dir={tmp_path / 'nodes'}", f"parallel.context={2 * ranks_per_node}"]
+    train = ["-m", "dsv_train", "train", *settings, f"run.dir={tmp_path / 'nodes'}"]
+    train.append(f"parallel.context={2 * ranks_per_node}")
     commands = [[*TORCHRUN, *nodes, f"--node-rank={node}", *train] for node in range(2)]
     first_log, _ = run_together(commands, tmp_path)
 

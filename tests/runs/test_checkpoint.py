@@ -126,7 +126,7 @@ def test_damage_to_any_file_is_found(name, damage, tmp_path, unbroken):
         open_checkpoint(path)
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_damaged_checkpoints_are_set_aside_and_the_newest_sound_one_is_used(
     ranks, tmp_path, cache, unbroken
 ):

@@ -139,7 +139,7 @@ def limit_file_size(limited_rank, rank):
         resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_full_disk_leaves_earlier_checkpoints_whole(ranks, tmp_path, cache, unbroken):
     as_if_killed_after(2, unbroken(ranks), tmp_path)
     before = files_of(tmp_path / "checkpoints")

@@ -21,8 +21,16 @@ from tests.runs.results import (
 )
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
-@pytest.mark.parametrize("step", [FIRST_SPARSE_STEP - 1, FIRST_SPARSE_STEP, FIRST_SPARSE_STEP + 1])
+@pytest.mark.parametrize(
+    "step, ranks",
+    [
+        pytest.param(
+            FIRST_SPARSE_STEP + off, ranks, marks=[pytest.mark.slow] * (ranks > 1 and off != 0)
+        )
+        for off in (-1, 0, 1)
+        for ranks in (1, 4)
+    ],
+)
 def test_a_resume_around_the_turn_to_sparse_is_bit_identical(
     step, ranks, tmp_path, cache, unbroken
 ):

@@ -44,7 +44,7 @@ def test_a_signal_to_one_rank_saves_all_at_one_step(ranks, number, tmp_path, cac
     assert "Traceback" not in "".join(ended.logs)
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_stop_does_not_wait_for_a_step_that_never_ends(ranks, tmp_path, cache, unbroken):
     mishap = InStep(5, {ranks - 1: partial(send_and_hang, signal.SIGTERM)})
     ended = run_job(arguments(tmp_path, cache), ranks, mishap)
