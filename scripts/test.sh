@@ -9,7 +9,8 @@ export PATH="$PWD/.venv/bin:$PATH"
 
 ruff check
 ruff format --check
-mypy
 lint-imports
+mypy & # Its first run takes a minute of one core.
 # One thread for each worker: more would only fight over the cores.
-OMP_NUM_THREADS=1 exec pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal "$@"
+OMP_NUM_THREADS=1 pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal "$@"
+wait $! || { echo "error: mypy failed. Its messages are above." >&2; exit 1; }

@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,17 @@ def pytest_configure():
     # Every thread and process that a test starts inherits this policy, under which they cannot.
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make stays for good, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

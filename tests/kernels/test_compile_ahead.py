@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -39,7 +38,6 @@ RARE = (
 )
 
 
-@cache
 def compile_ahead(cases):
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_ahead", *cases],
@@ -52,15 +50,20 @@ def compile_ahead(cases):
     return json.loads(result.stdout)
 
 
+# Starting a process takes seconds, so the common cases share one.
 @pytest.mark.parametrize(
-    "case", [*COMMON, *(pytest.param(case, marks=pytest.mark.slow) for case in RARE)]
+    "cases",
+    [COMMON, *(pytest.param((case,), marks=pytest.mark.slow) for case in RARE)],
+    ids=["common", *RARE],
 )
-def test_shipped_settings_compile_and_fit(case):
-    # Starting a process takes seconds, so the cases share one unless workers divide them.
-    together = case in COMMON and "PYTEST_XDIST_WORKER" not in os.environ
-    modules, shared, hashes = zip(
-        *compile_ahead(COMMON if together else (case,))[case], strict=True
-    )
+def test_shipped_settings_compile_and_fit(cases):
+    compiled = compile_ahead(cases)
+    for case in cases:
+        print("Checking", case)
+        check_kernels(case, *zip(*compiled[case], strict=True))
+
+
+def check_kernels(case, modules, shared, hashes):
     capability, dtype, *sizes = case.split(",")
     head_size, group_size, tile_size = map(int, sizes)
     assert max(shared) <= SHARED_LIMITS[capability]

@@ -29,7 +29,7 @@ from tests.runs.results import (
 )
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_nan_in_one_clip_skips_its_steps_on_all_ranks(ranks, tmp_path):
     cache, run_dir = write_cache(tmp_path / "cache", poisoned=[3]).folder, tmp_path / "run"
     keep_all = ("checkpoint.every=1", f"checkpoint.keep={STEPS}")
@@ -98,7 +98,7 @@ def exhaust_memory(_trainer):
     [
         (1, {0: divide_by_zero}, "ZeroDivisionError"),
         # A hung rank is what NCCL makes of a peer that has gone.
-        (4, {1: divide_by_zero, 2: hang}, "ZeroDivisionError"),
+        pytest.param(4, {1: divide_by_zero, 2: hang}, "ZeroDivisionError", marks=pytest.mark.slow),
         (4, {3: die, 1: hang}, "Another rank has died"),
         (1, {0: exhaust_memory}, "trainer.recompute=all"),
         (2, {1: exhaust_memory}, "trainer.recompute=all"),

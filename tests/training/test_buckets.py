@@ -42,6 +42,7 @@ def run(folder, name, *overrides):
     return [json.loads(line) for line in (folder / name / "metrics.jsonl").open()]
 
 
+@pytest.mark.slow
 def test_mixed_buckets_train_sparse_on_two_by_two_ranks_as_on_one(tmp_path):
     write_dataset(tmp_path / "videos")
     rows = run_on_ranks(4, run, tmp_path, "four", "parallel.context=2")[0]

@@ -50,6 +50,7 @@ def test_compiled_blocks_take_clips_of_several_shapes(attention, monkeypatch):
     assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_observations_and_the_results(device, monkeypatch):
     counter = compile_with("inductor", monkeypatch)
     overrides = [*SPARSE_FROM_STEP_2, "attention.density=0.5", "trainer.recompute=keep_attention"]
