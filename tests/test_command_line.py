@@ -38,26 +38,32 @@ def read_metrics(run_dir):
     return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
 
 
-def check_learns_and_turns_sparse(rows):
+def check_learns_and_turns_sparse(rows, blocks=4):
     losses = [row["loss"] for row in rows]
     assert fmean(losses[-20:]) < 0.8 * fmean(losses[:20])
     assert rows[-1]["predictor_loss"] < 0.5 * rows[0]["predictor_loss"]
     assert (rows[0]["sparse_blocks"], rows[0]["sparsity"]) == (0, 0)
-    assert rows[-1]["sparse_blocks"] == 4
+    assert rows[-1]["sparse_blocks"] == blocks
     assert rows[-1]["sparsity"] >= 0.5
 
 
-def test_the_default_run(tmp_path):
-    done = dsv("train", cwd=tmp_path, HOME=str(tmp_path), HF_HUB_OFFLINE="1")
+@pytest.mark.parametrize(
+    "overrides, blocks",
+    [(["model.blocks=2"], 2), pytest.param([], 4, marks=pytest.mark.slow)],
+    ids=["half", "whole"],
+)
+def test_the_default_run(overrides, blocks, tmp_path):
+    done = dsv("train", *overrides, cwd=tmp_path, HOME=str(tmp_path), HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stderr
     run_dir = tmp_path / "runs" / "default"
     rows = read_metrics(run_dir)
-    check_learns_and_turns_sparse(rows)
+    check_learns_and_turns_sparse(rows, blocks)
     assert [row["step"] for row in rows] == list(range(1, 151))
     assert rows[-1]["val_loss"] < rows[49]["val_loss"]
     assert rows[-1]["tokens_per_second"] * rows[-1]["step_seconds"] == pytest.approx(2 * 1024)
-    assert rows[-1]["block_3/sparsity"] == 0.75
-    assert 0.25 < rows[-1]["block_3/kept_mass"] <= 1  # More than as many keys at random.
+    assert rows[-1][f"block_{blocks - 1}/sparsity"] == 0.75
+    # More than as many keys at random.
+    assert 0.25 < rows[-1][f"block_{blocks - 1}/kept_mass"] <= 1
     for words in ("1,024 tokens", "offline", "warming up", "turns sparse", "150/150"):
         assert words in done.stderr
     assert list(run_dir.glob("wandb/offline-run-*/*.wandb")), done.stderr

@@ -13,15 +13,15 @@ SHARED_LIMITS = {"90": 227 * 1024, "86": 99 * 1024}
 
 # Capability, type, head size, group size, tile size.
 COMMON = (
-    "90,bfloat16,96,128,64",
     "90,bfloat16,128,128,64",
-    "90,bfloat16,256,128,64",
     "90,bfloat16,128,32,1",
     "86,bfloat16,128,128,64",
 )
 RARE = (
     "90,bfloat16,32,128,64",
     "90,bfloat16,64,128,64",
+    "90,bfloat16,96,128,64",
+    "90,bfloat16,256,128,64",
     "90,float16,128,128,128",
     "90,bfloat16,128,128,1",
     "90,bfloat16,128,128,32",

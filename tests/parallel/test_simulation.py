@@ -223,6 +223,7 @@ def measure_peaks(layouts):
     return [measure_peak([*SHAPED_LIKE_LARGE, *layout], (2, 32, 32)) for layout in layouts]
 
 
+@pytest.mark.slow
 def test_predicted_memory_is_close_to_a_real_step_on_ranks():
     """Dense, because the CPU's sparse kernel has large buffers that the GPU's has not."""
     shared = ["attention.kind=dense", "trainer.recompute=keep_attention", "parallel.context=4"]

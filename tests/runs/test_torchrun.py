@@ -60,6 +60,7 @@ def torchrun(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_max_restarts_recovers_from_a_killed_rank(torchrun, tmp_path, cache, unbroken):
     (tmp_path / "rank.py").write_text(KILL_A_RANK_ONCE)
     settings = arguments(tmp_path / "run", cache, "checkpoint.every=2")
