@@ -33,9 +33,10 @@ def solve(
     memory = max(memory, least_memory(job, demand, head_ranks))
     splits = []
     for ranks in _splits(job, head_ranks):
+        most_by_parts = _most_heads_by_parts(job, demand, ranks, memory)
         has_choice = 1 < ranks < job.ranks and job.ranks > job.network.node_size
         for inside in (True, False) if has_choice else (True,):
-            splits.append(_options(job, demand, memory, ranks, inside))
+            splits.append(_options(job, demand, ranks, inside, most_by_parts))
 
     plans: list[tuple[float, Plan]] = []
     for bound, ranks, inside, most_heads, costs in merge(*splits, key=lambda option: option[0]):
@@ -63,12 +64,16 @@ def least_memory(job: Job, demand: Demand, head_ranks: int | None) -> int:
     return min(_memory(job, demand, n, count_runs(job.heads, n)) for n in _splits(job, head_ranks))
 
 
-def _options(
-    job: Job, demand: Demand, memory: float, ranks: int, inside: bool
-) -> Iterator[tuple[float, int, bool, int, Costs]]:
-    """One for each number of parts, which the busiest rank's heads set. Their bounds ascend."""
+def _most_heads_by_parts(job: Job, demand: Demand, ranks: int, memory: float) -> dict[int, int]:
+    """The busiest rank's heads set the parts of every rank's fetch, and each part has a price."""
     counts = range(count_runs(job.heads, ranks), _heads_that_fit(job, demand, ranks, memory) + 1)
-    most_by_parts = {fetch_parts(job, demand, ranks, heads): heads for heads in counts}
+    return {fetch_parts(job, demand, ranks, heads): heads for heads in counts}
+
+
+def _options(
+    job: Job, demand: Demand, ranks: int, inside: bool, most_by_parts: dict[int, int]
+) -> Iterator[tuple[float, int, bool, int, Costs]]:
+    """One for each number of parts. Their bounds ascend."""
     for parts, most_heads in most_by_parts.items():
         costs = split_costs(job, demand, ranks, inside, parts)
         yield least_seconds(costs, ranks), ranks, inside, most_heads, costs

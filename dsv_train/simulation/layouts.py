@@ -36,15 +36,12 @@ class Forecast:
 def forecast(scenario: Scenario, profile: Profile) -> Forecast:
     config, job = scenario.config, scenario.job
     dense = [Demand()] * config.model.blocks
-    dense_plans = scenario.solve(dense)
     demands = profile.demands(config, job.tokens)
-    plans = scenario.solve(demands)
     if config.attention.dispatch == "auto":
         limit = dispatcher_seconds(scenario, Demand()) / LEAST_GAIN
-        for block, demand in enumerate(demands):
-            if dispatcher_seconds(scenario, demand) > limit:
-                demands[block], plans[block] = Demand(), dense_plans[0]
-    stages = (demands, plans), (dense, dense_plans)
+        demands = [d if dispatcher_seconds(scenario, d) <= limit else Demand() for d in demands]
+    plans = scenario.solve(demands)
+    stages = (demands, plans), (dense, scenario.solve(dense))
     time, dense_time = (step_time(scenario, *stage) for stage in stages)
     memory = max((step_memory(scenario, *stage) for stage in stages), key=sum)
     return Forecast(scenario, demands, plans, time, dense_time, memory)
