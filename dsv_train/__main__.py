@@ -84,7 +84,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _import_command(command: str) -> ModuleType:
-    """Sparing the collector all that torch's import makes cuts a third of the start."""
+    """Sparing the collector all that torch's import makes cuts a quarter of the start."""
     gc.disable()
     try:
         return importlib.import_module(f"dsv_train.commands.{command}")
