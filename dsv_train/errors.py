@@ -1,7 +1,9 @@
 """Errors that the user can fix, and the checks that configs share."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -9,6 +11,23 @@ class UserError(ValueError):
 
     The command line prints it without a traceback.
     """
+
+
+@contextmanager
+def writing_to(
+    key: str, path: Path, note: str = "", also: type[Exception] = OSError
+) -> Iterator[None]:
+    """Report a failed write to the path that a config key names.
+
+    note: more sentences for the message. also: a library's own error type for a failed write.
+    """
+    try:
+        yield
+    except (OSError, also) as error:
+        raise UserError(
+            f"{key}={path} cannot be written: {error}. Check the path, its permissions and the "
+            f"free space, or set {key} to another path. {note}".rstrip()
+        ) from error
 
 
 def check_choice(key: str, value: object, choices: Collection[object]) -> None:

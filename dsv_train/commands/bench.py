@@ -13,7 +13,7 @@ from dsv_train.bench.run_selections import selections_of_run
 from dsv_train.bench.steps import plain_trainer, time_dispatch, time_sampling, time_steps
 from dsv_train.bench.whole_attention import time_attention, time_selection_of_run
 from dsv_train.configs.schema import Config
-from dsv_train.errors import UserError
+from dsv_train.errors import UserError, writing_to
 from dsv_train.parallel.process import has_gpu
 from dsv_train.training.memory.memory_checks import check_memory_settings
 from dsv_train.training.trainer import compute_dtype
@@ -34,12 +34,8 @@ def run(config: Config) -> None:
     device = torch.device("cuda:0" if has_gpu() else "cpu")
     check_memory_settings(config, device)
     folder = Path(config.bench.dir)
-    try:
+    with writing_to("bench.dir", folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"bench.dir={folder} cannot be made: {error.strerror}. Name another."
-        ) from None
 
     setup = _setup(config, device)
     results: list[Result] = []

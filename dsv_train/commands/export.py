@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
 from dsv_train.configs.schema import Config
-from dsv_train.errors import UserError
+from dsv_train.errors import UserError, writing_to
 from dsv_train.exporting.comfyui import write_comfyui
 from dsv_train.exporting.export_folder import check_replaceable, write_export
 from dsv_train.exporting.weights import choose_weights
@@ -50,12 +50,8 @@ def run(config: Config) -> None:
 
 def _write(checkpoint: Checkpoint, config: Config, folder: Path) -> Path:
     write = write_comfyui if config.export.format == "comfyui" else write_export
-    try:
+    with writing_to("export.dir", folder, also=SafetensorError):
         return write(choose_weights(checkpoint, config), folder)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"export.dir={folder} cannot be written: {error}. Free some space, or name another."
-        ) from None
 
 
 def _check_trained(checkpoint: Checkpoint) -> None:

@@ -14,7 +14,7 @@ from dsv_train.configs.sample_config import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.data.cache.shards import digest
 from dsv_train.data.decode.media_file import content_digest
-from dsv_train.errors import UserError
+from dsv_train.errors import UserError, writing_to
 from dsv_train.parallel.mesh import build_mesh
 from dsv_train.parallel.process import process_group
 from dsv_train.peers import Peers
@@ -62,7 +62,7 @@ def run(config: Config) -> None:
         job = _Job(folder, config.sample, encoders, settings, origin)
         logger.info("Sampling with %s.", describe(config.sample))
         wanted = _name_videos(job, prompts)
-        with _writing(folder):
+        with writing_to("sample.dir", folder):
             missing = peers.first(lambda: _missing(job, wanted))
         if missing:
             requests, negative = _requests(job, shape, missing)
@@ -75,16 +75,6 @@ def run(config: Config) -> None:
             _make(job, runner, second, requests, negative)
             mesh.world.barrier()
     logger.info("The videos are in %s, listed in its %s.", folder, sample_folder.MANIFEST)
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"sample.dir={folder} cannot be written: {error}. Free some space, or name another."
-        ) from None
 
 
 @contextmanager
@@ -193,7 +183,7 @@ def _make(
                     "sample.guidance, or set sample.source to an earlier checkpoint."
                 )
             frames = job.encoders.codec().decode(latents)[0].cpu().numpy()
-            with _writing(job.folder):
+            with writing_to("sample.dir", job.folder):
                 sample_folder.add_video(
                     job.folder / request.name, frames, fps, request.prompt, job.settings, job.origin
                 )

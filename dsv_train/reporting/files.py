@@ -1,13 +1,11 @@
-"""Where a finished run's cache is, and writing a result where a key says."""
+"""Writes a command's result to the file that a config key names."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from dsv_train import storage
-from dsv_train.errors import UserError
+from dsv_train.errors import UserError, writing_to
 
 SCORES = "evaluation.json"
 _BYTES_TO_RECOGNISE = 2**16
@@ -22,7 +20,7 @@ class Output(NamedTuple):
 
     def check(self) -> None:
         """Call it before the work, which may take minutes."""
-        with self._writing():
+        with writing_to(self.key, self.path):
             if self.path.is_dir():
                 raise UserError(f"{self.key}={self.path} is a folder. Name a file.")
             if self._is_stream():
@@ -39,7 +37,7 @@ class Output(NamedTuple):
         self.check()
         # Captions and file names can hold halves of surrogate pairs.
         content = text.encode(errors="replace")
-        with self._writing():
+        with writing_to(self.key, self.path):
             if self._is_stream():
                 self.path.write_bytes(content)
             else:
@@ -52,13 +50,3 @@ class Output(NamedTuple):
         with self.path.open("rb") as file:
             start = file.read(_BYTES_TO_RECOGNISE)
         return not start or all(mark in start for mark in self.marks)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(
-                f"{self.key}={self.path} cannot be written: {error.strerror}. Free some space, or "
-                "name another file."
-            ) from error

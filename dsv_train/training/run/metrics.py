@@ -19,8 +19,8 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dsv_train.configs.schema import Config
+from dsv_train.errors import writing_to
 from dsv_train.training.run.metric_rows import INITIAL_LOSS, METRICS
-from dsv_train.training.run.run_folder import writing_to
 from dsv_train.training.run.tensorboard_log import tensorboard_log
 from dsv_train.training.run.wandb_log import wandb_log
 
@@ -49,7 +49,7 @@ def open_metrics(config: Config, done: int, rank: int) -> Iterator[Metrics]:
         yield Metrics(lambda row: None, lambda row: None, lambda: None)
         return
     run_dir = Path(config.run.dir)
-    with writing_to(run_dir):
+    with writing_to("run.dir", run_dir):
         file = (run_dir / METRICS).open("a+b", buffering=0)
         # An editor may have saved the last row without its line ending.
         if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":

@@ -22,12 +22,11 @@ from dsv_train.data.cache.standalone import (
     stored_settings,
     without_shares,
 )
-from dsv_train.errors import UserError
+from dsv_train.errors import UserError, writing_to
 from dsv_train.models.pretrained import Pretrained
 from dsv_train.peers import Peers
 from dsv_train.sampling.defaults import with_defaults
 from dsv_train.training.checkpoint import Checkpoint
-from dsv_train.training.run.run_folder import writing_to
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +116,7 @@ def settle_clips(
     def check_and_record() -> None:
         if checkpoint is not None:
             check_cache(config, checkpoint, cache, resumed)
-        with writing_to(run_dir):
+        with writing_to("run.dir", run_dir):
             run_split.write_history(run_dir, cache, history)
         if cache.folder.resolve().is_relative_to(run_dir.resolve()):  # Not a shared cache.
             with suppress(OSError):  # The cache may be read-only, and the run does not need this.

@@ -10,7 +10,7 @@ from pathlib import Path
 from dsv_train import storage
 from dsv_train.configs.saved_settings import CONFIG, config_text, read_saved
 from dsv_train.configs.schema import Config
-from dsv_train.errors import UserError
+from dsv_train.errors import UserError, writing_to
 from dsv_train.peers import Peers
 from dsv_train.training.checkpoint.folders import list_checkpoints
 
@@ -42,19 +42,8 @@ def has_other_config(config: Config, resumed: bool) -> bool:
     return not read_saved(path) if resumed else path.read_bytes() != config_text(config).encode()
 
 
-@contextmanager
-def writing_to(run_dir: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"run.dir={run_dir} cannot be written: {error}. Check the path, its permissions and "
-            "the free space, or set run.dir to another folder."
-        ) from error
-
-
 def _lock(run_dir: Path, stack: ExitStack) -> None:
-    with writing_to(run_dir):
+    with writing_to("run.dir", run_dir):
         if run_dir.exists() and not run_dir.is_dir():
             raise UserError(f"run.dir={run_dir} is a file. Set it to a folder.")
         _check_contents(run_dir)

@@ -9,7 +9,7 @@ from typing import Any
 
 from dsv_train.configs.saved_settings import CONFIG
 from dsv_train.configs.schema import Config
-from dsv_train.errors import UserError
+from dsv_train.errors import UserError, writing_to
 from dsv_train.peers import Peers, world_size
 from dsv_train.training.checkpoint import Checkpoint, folders, list_checkpoints, open_checkpoint
 from dsv_train.training.checkpoint.loading import restore, take_weights
@@ -21,7 +21,7 @@ from dsv_train.training.run import resume_checks as changes
 from dsv_train.training.run.earlier import keep_earlier
 from dsv_train.training.run.metric_rows import METRICS, copy_rows, last_step
 from dsv_train.training.run.phases import phase
-from dsv_train.training.run.run_folder import has_other_config, write_config, writing_to
+from dsv_train.training.run.run_folder import has_other_config, write_config
 from dsv_train.training.run.settling import check_lora_trains, follow_checkpoint
 from dsv_train.training.run.tensorboard_log import TENSORBOARD
 from dsv_train.training.run.wandb_log import WANDB_ID
@@ -146,7 +146,7 @@ def load_start(trainer: Trainer, start: Start) -> None:
 def ready_folder(config: Config, start: Start) -> None:
     """For the first rank, once nothing can refuse the run any more."""
     run_dir, checkpoint = Path(config.run.dir), start.checkpoint
-    with writing_to(run_dir):
+    with writing_to("run.dir", run_dir):
         folders.clear_drafts(run_dir)
         replaced = [CONFIG] if has_other_config(config, start.resumed) else []
         if not start.resumed:
