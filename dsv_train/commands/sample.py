@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from dsv_train.configs.sample_config import SampleConfig
+from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.data.cache.shards import digest
 from dsv_train.data.decode.media_file import content_digest

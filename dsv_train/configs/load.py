@@ -120,11 +120,6 @@ def read_config(path: Path) -> Config:
     return saved_config(resolve({key: x for key, x in settings.items() if key in TYPES}, {}))
 
 
-def config_groups() -> dict[str, list[str]]:
-    """Each Hydra group's presets."""
-    return Files().groups()
-
-
 @dataclass
 class _Composed:
     settings: Settings  # The keys that do not have their defaults.

@@ -3,13 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, get_type_hints
 
+from dsv_train.configs import command_configs as commands
 from dsv_train.configs import training_config as training
-from dsv_train.configs.bench_config import BenchConfig
-from dsv_train.configs.evaluate_config import EvaluateConfig
-from dsv_train.configs.export_config import ExportConfig
-from dsv_train.configs.plan_config import PlanConfig
-from dsv_train.configs.report_config import ReportConfig
-from dsv_train.configs.sample_config import SampleConfig
 from dsv_train.data.data_config import DataConfig
 from dsv_train.errors import UserError
 from dsv_train.models.model_config import ModelConfig
@@ -39,12 +34,12 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     checkpoint: training.CheckpointConfig = field(default_factory=training.CheckpointConfig)
     validation: training.ValidationConfig = field(default_factory=training.ValidationConfig)
-    sample: SampleConfig = field(default_factory=SampleConfig)
-    evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
-    report: ReportConfig = field(default_factory=ReportConfig)
-    export: ExportConfig = field(default_factory=ExportConfig)
-    bench: BenchConfig = field(default_factory=BenchConfig)
-    plan: PlanConfig = field(default_factory=PlanConfig)
+    sample: commands.SampleConfig = field(default_factory=commands.SampleConfig)
+    evaluate: commands.EvaluateConfig = field(default_factory=commands.EvaluateConfig)
+    report: commands.ReportConfig = field(default_factory=commands.ReportConfig)
+    export: commands.ExportConfig = field(default_factory=commands.ExportConfig)
+    bench: commands.BenchConfig = field(default_factory=commands.BenchConfig)
+    plan: commands.PlanConfig = field(default_factory=commands.PlanConfig)
     wandb: training.WandbConfig = field(default_factory=training.WandbConfig)
     presets: Presets = field(default_factory=Presets, compare=False)
 

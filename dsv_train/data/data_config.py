@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from dsv_train.config_section import Section, ranged
 from dsv_train.errors import UserError, check_range
 
 MAX_CLIP_FRAMES = 16_384
@@ -44,18 +45,19 @@ class Dataset(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DataConfig:
+class DataConfig(Section):
     path: str | None = None  # A folder or a manifest. None: `datasets`, or the built-in clips.
     cache: str | None = None  # None: <run.dir>/cache.
-    frames: int = 16
-    height: int = 64
-    width: int = 64
+    frames: int = ranged(16, least=1, most=MAX_CLIP_FRAMES)
+    height: int = ranged(64, least=1, most=MAX_CLIP_SIDE)
+    width: int = ranged(64, least=1, most=MAX_CLIP_SIDE)
     buckets: list[str] = field(default_factory=list)  # FRAMESxHEIGHTxWIDTH, for several sizes.
-    fps: float | None = None  # The frame rate of every clip. None: `default_fps`.
-    default_fps: float | None = None  # The model's own rate. None: the dataset's most common one.
+    # Every clip is resampled to `fps`, else to the model's own rate, else to the most common one.
+    fps: float | None = ranged(None, least=0.01, most=1000)
+    default_fps: float | None = ranged(None, least=0.01, most=1000)  # The model's own rate.
 
     validation_path: str | None = None
-    validation_fraction: float = 0.05  # For a dataset that brings no split of its own.
+    validation_fraction: float = ranged(0.05, least=0, below=1)  # If a dataset has no split.
 
     path_column: str | None = None
     caption_column: str | None = None
@@ -65,34 +67,22 @@ class DataConfig:
     vae: str | None = None  # A diffusers folder or hub name. None: the built-in codec.
     vae_tiling: bool = False
     text_encoder: str | None = None  # A transformers folder or hub name. None: the built-in one.
-    text_tokens: int = 256  # Longer captions are cut.
+    text_tokens: int = ranged(256, least=2, most=8192)  # Longer captions are cut.
     text_format: str = "plain"  # Or a model.kind, to encode captions as its pipeline does.
     first_frame: bool = False  # Also encode each clip's conditioning for image-to-video.
     image_encoder: str | None = None  # A pipeline with a CLIP vision model, for the first frame.
 
-    max_skipped: float = 0.5  # Share of the clips that may be unusable.
-    decode_timeout: float = 120.0  # Seconds for one clip.
+    max_skipped: float = ranged(0.5, least=0, most=1)  # Share of the clips that may be unusable.
+    decode_timeout: float = ranged(120.0, above=0, most=86_400)  # Seconds for one clip.
 
     # The most clips from one video or time range. None: as the run or the cache has it, or 16.
-    max_windows: int | None = None
+    max_windows: int | None = ranged(None, least=1, most=1_000_000)
     time_ranges: bool = True  # Whether to read a manifest's start_time and end_time.
     caption_prefix: str | None = None  # Put before every caption, such as a trigger word.
     datasets: list[Any] = field(default_factory=list)  # Paths, or mappings with a path.
 
     def __post_init__(self) -> None:
-        check_range("data.frames", self.frames, least=1, most=MAX_CLIP_FRAMES)
-        check_range("data.height", self.height, least=1, most=MAX_CLIP_SIDE)
-        check_range("data.width", self.width, least=1, most=MAX_CLIP_SIDE)
-        for key, rate in ("data.fps", self.fps), ("data.default_fps", self.default_fps):
-            if rate is not None:
-                check_range(key, rate, least=0.01, most=1000)
-        check_range("data.validation_fraction", self.validation_fraction, least=0, below=1)
-        check_range("data.text_tokens", self.text_tokens, least=2, most=8192)
-        check_range("data.max_skipped", self.max_skipped, least=0, most=1)
-        check_range("data.decode_timeout", self.decode_timeout, above=0, most=86_400)
-        for key, value in vars(self).items():
-            if isinstance(value, str) and not value.strip():
-                raise UserError(f"data.{key} is empty. Give it a value, or set data.{key}=null.")
+        super().__post_init__()
         for bucket in self.buckets:
             _parse_bucket(bucket)
         try:
@@ -102,8 +92,6 @@ class DataConfig:
                 f"data.encoding={self.encoding} is not a text encoding that Python knows. "
                 "Use a name such as cp1252, cp1251, gbk or shift_jis."
             ) from None
-        if self.max_windows is not None:
-            check_range("data.max_windows", self.max_windows, least=1, most=1_000_000)
         if self.datasets:
             _check_mixture(self)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from dsv_train.configs.evaluate_config import EvaluateConfig
+from dsv_train.configs.command_configs import EvaluateConfig
 from dsv_train.data.data_config import DataConfig, Size
 from dsv_train.data.decode.video import BadClip
 from dsv_train.data.manifests.records import Record

@@ -11,7 +11,7 @@ from jinja2 import Environment, StrictUndefined
 from torch.distributed.checkpoint import CheckpointException
 
 from dsv_train import __version__
-from dsv_train.configs.report_config import ReportConfig
+from dsv_train.configs.command_configs import ReportConfig
 from dsv_train.errors import UserError
 from dsv_train.reporting.curves import loss_panels, optimizer_panels, sparsity_panels
 from dsv_train.reporting.heat_maps import heat_map_panels

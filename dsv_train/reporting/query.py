@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dsv_train.attention.block_attention import BlockAttention
 from dsv_train.attention.selectors import Share
-from dsv_train.configs.report_config import ReportConfig
+from dsv_train.configs.command_configs import ReportConfig
 from dsv_train.data import Batch
 from dsv_train.errors import UserError
 from dsv_train.models.model_config import ModelConfig

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dsv_train.configs.sample_config import SampleConfig
+from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.data import DataConfig
 from dsv_train.data.cache.cache_keys import load_codec, load_text_encoder, text_encoder_class

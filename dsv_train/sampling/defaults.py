@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
-from dsv_train.configs.sample_config import SampleConfig
+from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.configs.training_config import PIXEL_SHIFT
 from dsv_train.models.families import family_of

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from dsv_train.configs.sample_config import SampleConfig
+from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.parallel.fsdp import reshard
 from dsv_train.sampling.defaults import with_defaults
 from dsv_train.sampling.sampler import Flow, Text, denoise, drop_captions

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsv_train.configs.sample_config import SampleConfig
+from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.models.layout import TokenLayout
 from dsv_train.sampling.schedules import TRAINING_TIMESTEPS, make_scheduler
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsv_train.configs.sample_config import SampleConfig
+from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.data import DataConfig, LatentCache
 from dsv_train.data.cache.shards import digest

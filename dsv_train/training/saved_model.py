@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from dsv_train.attention.stages import Stages
-from dsv_train.configs.sample_config import SampleConfig
+from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.configs.training_config import TrainerConfig
 from dsv_train.data import Batch, DataConfig, LatentCache

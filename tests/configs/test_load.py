@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from dsv_train.configs.load import config_groups, load_config
+from dsv_train.configs.composition import Files
+from dsv_train.configs.load import load_config
 from dsv_train.errors import UserError
 
 
@@ -18,7 +19,7 @@ def test_overrides_reach_a_typed_frozen_config():
 
 
 @pytest.mark.parametrize(
-    "group, preset", [(group, name) for group, names in config_groups().items() for name in names]
+    "group, preset", [(group, name) for group, names in Files().groups().items() for name in names]
 )
 def test_every_preset_loads(group, preset):
     changed = load_config([f"{group}={preset}"]) != load_config()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dsv_train.configs.evaluate_config import EvaluateConfig
+from dsv_train.configs.command_configs import EvaluateConfig
 from dsv_train.data import DataConfig, read_dataset, read_video
 from dsv_train.data.h264 import write_video
 from dsv_train.errors import UserError

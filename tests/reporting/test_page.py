@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dsv_train.commands import report
+from dsv_train.configs.command_configs import ReportConfig
 from dsv_train.configs.load import load_config
-from dsv_train.configs.report_config import ReportConfig
 from dsv_train.data.h264 import write_video
 from dsv_train.errors import UserError
 from dsv_train.reporting import curves, heat_maps, page, query, samples

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dsv_train.configs.sample_config import SampleConfig
+from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.sampling.sampler import Flow, Text, denoise
 from dsv_train.sampling.schedules import linear_quadratic, make_scheduler
 

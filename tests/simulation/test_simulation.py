@@ -14,7 +14,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from dsv_train.commands import plan as command
-from dsv_train.configs.load import config_groups, load_config
+from dsv_train.configs.composition import Files
+from dsv_train.configs.load import load_config
 from dsv_train.data.data_config import Size
 from dsv_train.errors import UserError
 from dsv_train.parallel.planning.cost import Demand, Passes, rank_seconds
@@ -141,7 +142,7 @@ def test_bad_input_is_refused(plan, override, words):
         plan(override)
 
 
-@pytest.mark.parametrize("recipe", [r for r in config_groups()["recipe"] if r[0].isdigit()])
+@pytest.mark.parametrize("recipe", [r for r in Files().groups()["recipe"] if r[0].isdigit()])
 def test_recipes_have_their_length_and_fit_their_gpus(recipe, no_hub):
     config = load_config([f"recipe={recipe}"])
     size, _, length = recipe.rpartition("_")

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from dsv_train.configs.plan_config import PlanConfig
+from dsv_train.configs.command_configs import PlanConfig
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
 from dsv_train.parallel.planning.cost import Demand
