@@ -123,3 +123,6 @@ class Peers(RankGroup):
         """Run `work` on the first rank, and give all ranks its result or its error."""
         results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
         return results[0]
+
+
+ALONE = Peers(RankGroup())  # For work that one rank does by itself.

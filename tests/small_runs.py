@@ -8,6 +8,8 @@ from dsv_train.configs.load import load_config
 from dsv_train.data import Batch
 from dsv_train.parallel.fsdp import fill, whole
 from dsv_train.parallel.mesh import build_mesh
+from dsv_train.training.checkpoint import open_checkpoint
+from dsv_train.training.checkpoint.loading import restore
 from dsv_train.training.step import train_step
 from dsv_train.training.trainer import build_trainer
 
@@ -80,3 +82,7 @@ def weights_of(trainer):
 
 def gradients_of(trainer):
     return {name: whole(p.grad).cpu().clone() for name, p in trainer.model.named_parameters()}
+
+
+def load_checkpoint(trainer, path):
+    restore(trainer, open_checkpoint(path))

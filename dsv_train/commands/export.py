@@ -14,7 +14,6 @@ from dsv_train.exporting.comfyui import write_comfyui
 from dsv_train.exporting.export_folder import check_replaceable, write_export
 from dsv_train.exporting.weights import choose_weights
 from dsv_train.training.checkpoint import Checkpoint
-from dsv_train.training.checkpoint.provenance import has_trained_weights
 from dsv_train.training.saved_model import open_saved
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def run(config: Config) -> None:
                     raise
         logger.info("%s was deleted during the export. Taking the newest one.", checkpoint.path)
     logger.info("Exported %s to %s.", checkpoint.path, place)
-    if not has_trained_weights(checkpoint):
+    if not checkpoint.has_trained_weights:
         logger.warning(
             "No weight was trained: step %d is in the frozen warm-up. The export holds the "
             "unchanged model, and the predictors that were trained for it.",
@@ -55,7 +54,7 @@ def _write(checkpoint: Checkpoint, config: Config, folder: Path) -> Path:
 
 
 def _check_trained(checkpoint: Checkpoint) -> None:
-    if checkpoint.config.model.lora_rank and not has_trained_weights(checkpoint):
+    if checkpoint.config.model.lora_rank and not checkpoint.has_trained_weights:
         raise UserError(
             f"{checkpoint.path} is in the frozen warm-up, so no weight was trained and its LoRA "
             f"is all zeros. Train past step {checkpoint.config.attention.warmup_steps}, and export "

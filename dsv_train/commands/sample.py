@@ -25,7 +25,6 @@ from dsv_train.sampling.generate import Request, sample_latents
 from dsv_train.sparsity.attention_config import AttentionConfig, usual_rank
 from dsv_train.training import experts
 from dsv_train.training import saved_model as trained
-from dsv_train.training.checkpoint.provenance import content_id, origin_of
 from dsv_train.training.trainer import Runner
 
 logger = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ def run(config: Config) -> None:
         _warn_of_unused_keys(config, source.config.attention)
         encoders = Encoders(config.data, source, device)
         settings, origin = peers.first(
-            lambda: (_fingerprint(config, source, other, encoders), origin_of(source))
+            lambda: (_fingerprint(config, source, other, encoders), source.origin)
         )
         job = _Job(folder, config.sample, encoders, settings, origin)
         logger.info("Sampling with %s.", describe(config.sample))
@@ -107,9 +106,9 @@ def _fingerprint(
     sample = config.sample
     image = sample.image and content_digest(Path(sample.image).expanduser())
     keys = inherited(sample if sample.layout == "vbench" else replace(sample, seed=None))
-    weights = content_id(source, trained.weight_part(sample, source))
+    weights = trained.content_id(source, sample)
     if other is not None:
-        weights = digest(weights, content_id(other, trained.weight_part(sample, other)))
+        weights = digest(weights, trained.content_id(other, sample))
     attention = trained.sampling_attention(config.attention, source.config.attention)
     precision = config.trainer.precision + ", fp8 base" * config.trainer.fp8_base
     return digest(weights, keys, image, attention, encoders.id, precision)

@@ -50,6 +50,11 @@ class Config:
                 f"{self.model.head_size}, so it would save nothing. Lower attention.rank."
             )
 
+    @property
+    def frozen_steps(self) -> int:
+        """The steps at the start of a run in which only the predictors learn."""
+        return self.attention.warmup_steps if self.trainer.frozen_warmup else 0
+
 
 def as_it_ran(saved: dict[str, Any]) -> dict[str, Any]:
     """A saved config, with the keys that format 1 lacks and whose defaults would misdescribe it."""

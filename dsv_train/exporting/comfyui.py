@@ -1,7 +1,6 @@
 """Writes a LoRA or a whole model as the one file that ComfyUI loads."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -15,25 +14,29 @@ from dsv_train.errors import UserError
 from dsv_train.exporting.weights import ExportedWeights
 from dsv_train.models.families import Family
 from dsv_train.models.lora_update import LoraUpdate
+from dsv_train.models.weight_files import file_header
 from dsv_train.training.lora_start import ORIGIN
 
 FILE_NAMES = f"*_step_{'[0-9]' * 8}*.safetensors"
 _PREFIX = "diffusion_model."
-_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
 def write_comfyui(weights: ExportedWeights, folder: Path) -> Path:
     """Returns the file. The folder may hold others, as ComfyUI's own folders do."""
     path, metadata = folder / _file_name(weights), weights.metadata
     _check_replaceable(path, metadata[ORIGIN])
+    if weights.is_lora:
+        lora = comfyui_lora(weights.lora(), weights.family)
+        layout = {name: x.to(weights.dtype) for name, x in lora.items()}
+        tensors: Iterator[Tensor] = iter(layout.values())
+    else:
+        layout, tensors = _original_model(weights)
     folder.mkdir(parents=True, exist_ok=True)
-    with storage.atomic(path) as partial:
-        if weights.is_lora:
-            named = comfyui_lora(weights.lora(), weights.family)
-            named = {name: x.to(weights.dtype) for name, x in named.items()}
-            _stream(partial, named, named.values(), metadata)
-        else:
-            _stream(partial, *_original_model(weights), metadata)
+    # safetensors' `save_file` would need all 56 GB of a 14B model in memory at once.
+    with storage.atomic(path) as partial, partial.open("wb") as file:
+        file.write(file_header(layout, metadata))
+        for x in tensors:
+            file.write(x.flatten().view(torch.uint8).numpy().data)
     return path
 
 
@@ -88,20 +91,3 @@ def _check_replaceable(path: Path, origin: str) -> None:
             f"{path} is not an export of this checkpoint, and would be overwritten. Move it, or "
             "set export.dir to another folder."
         )
-
-
-def _stream(
-    path: Path, layout: Mapping[str, Tensor], tensors: Iterable[Tensor], metadata: dict[str, str]
-) -> None:
-    """As safetensors' `save_file`, which would need all 56 GB of a 14B model in memory at once."""
-    header: dict[str, object] = {"__metadata__": metadata}
-    end = 0
-    for name, x in layout.items():
-        start, end = end, end + x.nbytes
-        header[name] = {"dtype": _DTYPES[x.dtype], "shape": x.shape, "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for x in tensors:
-            file.write(x.flatten().view(torch.uint8).numpy().data)

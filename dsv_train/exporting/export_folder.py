@@ -18,7 +18,6 @@ from dsv_train.models.model_config import EXPERT_PARTS
 from dsv_train.sampling.defaults import inherited
 from dsv_train.training.checkpoint import Checkpoint
 from dsv_train.training.checkpoint.exported import FORMAT_VERSION, MANIFEST, Export, exports_in
-from dsv_train.training.checkpoint.provenance import has_trained_weights, origin_of
 from dsv_train.training.checkpoint.stored import sha256
 from dsv_train.training.experts import check_pair
 
@@ -91,7 +90,7 @@ def _write_files(weights: ExportedWeights, draft: Path) -> None:
     checkpoint, part = weights.checkpoint, weights.part
     write_model(weights, draft)
     manifest = _manifest(checkpoint, part)
-    sums = *checkpoint.checksums(part), *checkpoint.checksums("fixed")
+    sums = checkpoint.checksums(part, "fixed")
     manifest["weights_id"] = digest(*sums, str(weights.dtype), weights.is_lora)
     if weights.is_lora:
         manifest["fixed"] = sorted(checkpoint.layout("fixed"))
@@ -134,8 +133,8 @@ def _manifest(checkpoint: Checkpoint, part: str) -> dict[str, Any]:
         "written_by": __version__,
         "step": checkpoint.step,
         "weights": part,
-        "weights_trained": has_trained_weights(checkpoint),
-        "origin": origin_of(checkpoint),
+        "weights_trained": checkpoint.has_trained_weights,
+        "origin": checkpoint.origin,
         "config": config,
         "data": {key: checkpoint.data.get(key) for key in _DATA_KEYS},
         "pretrained": {key: base[key] for key in ("id", "folder", "pipeline") if key in base},

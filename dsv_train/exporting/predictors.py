@@ -29,7 +29,7 @@ def collect_predictors(checkpoint: Checkpoint, part: str) -> PredictorFile:
         identity, queries = family.identity, [PREFIX + name for name in family.query_weight_names]
         signatures.append(torch.tensor(base["signature"]))
     if not model.lora_rank:
-        signatures.append(signature(checkpoint.read_like(part, {q: layout[q]})[q] for q in queries))
+        signatures.append(signature(checkpoint.read(part, {q: layout[q]})[q] for q in queries))
     return PredictorFile(
         model=identity,
         selection=replace(stages.config, density=stages.config.mean_density),

@@ -16,7 +16,6 @@ from dsv_train.models.lora_update import LoraUpdate
 from dsv_train.models.pretrained import Pretrained
 from dsv_train.training.checkpoint import Checkpoint
 from dsv_train.training.checkpoint.loading import check_base
-from dsv_train.training.checkpoint.provenance import origin_of
 from dsv_train.training.lora_start import ORIGIN
 from dsv_train.training.saved_model import where_trained
 
@@ -41,7 +40,7 @@ class ExportedWeights:
     @property
     def metadata(self) -> dict[str, str]:
         """For a file that travels alone. By it, a run refuses a LoRA of another model."""
-        origin = {"expert": self.checkpoint.config.model.expert, "row": origin_of(self.checkpoint)}
+        origin = {"expert": self.checkpoint.config.model.expert, "row": self.checkpoint.origin}
         origin["signature"] = self._pretrained["signature"][0]
         return {"format": "pt", ORIGIN: json.dumps(origin)}
 
@@ -72,7 +71,7 @@ class ExportedWeights:
                     name: update.added_to(name, base.weights.read(name)).to(layout[name].dtype)
                     for name in names
                 }
-            tensors = checkpoint.read_like(self.part, {saved_as[n]: layout[n] for n in names})
+            tensors = checkpoint.read(self.part, {saved_as[n]: layout[n] for n in names})
             return dict(zip(names, tensors.values(), strict=True))
 
         return layout, fetch

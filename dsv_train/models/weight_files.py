@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from dsv_train.errors import UserError
 
 FILE_BYTES = 2 * 2**30
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 
 
 class WeightFiles:
@@ -73,15 +75,7 @@ def write_weights(
 
     The folder must hold no weights yet: write to a staged one.
     """
-    groups: list[list[str]] = [[]]
-    filled = 0
-    for name, size in sizes.items():
-        if groups[-1] and filled + size > FILE_BYTES:
-            groups.append([])
-            filled = 0
-        groups[-1].append(name)
-        filled += size
-
+    groups = fill_files(sizes, FILE_BYTES)
     files: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         part = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
@@ -90,6 +84,31 @@ def write_weights(
     if len(groups) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def fill_files(sizes: Mapping[str, int], most_bytes: int) -> list[list[str]]:
+    """The names of each file's tensors, in their order. A larger tensor gets a file of its own."""
+    groups: list[list[str]] = []
+    filled = 0
+    for name, size in sizes.items():
+        if not groups or filled + size > most_bytes:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += size
+    return groups
+
+
+def file_header(layout: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """The start of a safetensors file, after which these tensors' bytes follow in their order."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, x in layout.items():
+        start, end = end, end + x.nbytes
+        header[name] = {"dtype": _DTYPES[x.dtype], "shape": x.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,8 @@ from dsv_train.data import Batch, LatentCache, Loader, prepare
 from dsv_train.parallel.mesh import build_mesh
 from dsv_train.parallel.parallel_config import check_layout
 from dsv_train.peers import Peers, world_size
-from dsv_train.training.checkpoint import Saver, Snapshot, describe_data, take_snapshot
-from dsv_train.training.checkpoint.provenance import frozen_steps
+from dsv_train.training.checkpoint import Saver
+from dsv_train.training.checkpoint.snapshot import Snapshot, describe_data, take_snapshot
 from dsv_train.training.determinism import deterministic
 from dsv_train.training.loss_guard import check_gap
 from dsv_train.training.memory.memory_checks import check_memory_settings
@@ -115,7 +115,7 @@ def _run_watched(launch: _Launch, peers: Peers, deadline: float) -> int | None:
     skipped = SkippedSteps(config.trainer.max_skipped_steps, in_a_row, peers)
     with ExitStack() as stack:
         metrics = stack.enter_context(open_metrics(config, trainer.step, mesh.world.rank))
-        saver = stack.enter_context(Saver(trainer, before_publishing=metrics.sync))
+        saver = stack.enter_context(closing(Saver(trainer, before_publishing=metrics.sync)))
         if config.trainer.compile:
             stack.enter_context(announcing_compilation(lambda: trainer.step + 1))
         with Watch(trainer, saver, deadline, stack.close) as watch, memory_advice(config, mesh):
@@ -141,7 +141,7 @@ def _run_steps(
             skipped_in_a_row=skipped.in_a_row,
             unfinished_row=as_json(row) if unfinished else None,
             origin=origin_of_row(as_json(row)),
-            weights_trained=was_trained or trainer.step > frozen_steps(config),
+            weights_trained=was_trained or trainer.step > config.frozen_steps,
         )
         watch.settle(snapshot)
         return snapshot
@@ -236,7 +236,7 @@ def _describe(trainer: Trainer, cache: LatentCache) -> None:
         mesh.data_ranks,
         mesh.context.size,
     )
-    if trainer.step < (frozen := frozen_steps(config)):
+    if trainer.step < (frozen := config.frozen_steps):
         logger.info(
             "Steps up to %d are a frozen warm-up, in which only the predictors learn. That leaves "
             "%d steps that train the weights.",
@@ -245,7 +245,7 @@ def _describe(trainer: Trainer, cache: LatentCache) -> None:
 
 
 def _say_finished(config: Config) -> None:
-    steps, frozen = config.trainer.steps, frozen_steps(config)
+    steps, frozen = config.trainer.steps, config.frozen_steps
     if steps > frozen:
         logger.info("Finished. The metrics and checkpoints are in %s.", config.run.dir)
         return

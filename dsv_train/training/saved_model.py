@@ -1,5 +1,6 @@
 """The one reader of saved runs and exports: their stages, their cache and their model."""
 
+import json
 import math
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -13,19 +14,19 @@ from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.configs.training_config import TrainerConfig
 from dsv_train.data import Batch, DataConfig, LatentCache
+from dsv_train.data.cache.shards import digest
 from dsv_train.data.cache.standalone import open_for_run
 from dsv_train.data.encoders.codec import check_sizes, latent_shape
 from dsv_train.data.loader import probe_batches
 from dsv_train.errors import UserError
 from dsv_train.parallel.mesh import Mesh
-from dsv_train.peers import Peers
+from dsv_train.peers import ALONE, Peers
 from dsv_train.sampling.conditions import sampled_size
 from dsv_train.sparsity.attention_config import AttentionConfig
 from dsv_train.sparsity.schedule import NO_LIMIT
-from dsv_train.training.checkpoint import Checkpoint
+from dsv_train.training.checkpoint import Checkpoint, open_checkpoint
 from dsv_train.training.checkpoint.exported import Export, exports_in
 from dsv_train.training.checkpoint.loading import take_base
-from dsv_train.training.checkpoint.retention import open_held
 from dsv_train.training.memory.memory_checks import check_frozen_base
 from dsv_train.training.model_building import DataShape, trained_parameters
 from dsv_train.training.trainer import Runner, build_runner
@@ -46,15 +47,14 @@ def open_saved(
     refusal: str,
     holds: ExitStack,
     parts: Collection[str] = MODEL_PARTS,
-    peers: Peers | None = None,
+    peers: Peers = ALONE,
 ) -> Checkpoint:
     """A checkpoint, or a run's newest valid one. A live run keeps it until `holds` is closed.
 
     refusal: the first sentence of any error. parts: those that are verified.
     """
-    path = Path(name).expanduser()
     try:
-        return open_held(path, parts, holds, peers)
+        return open_checkpoint(Path(name).expanduser(), parts, peers, holds)
     except (UserError, OSError) as error:
         raise UserError(f"{refusal} {error}") from None
 
@@ -196,3 +196,9 @@ def sampling_attention(asked: AttentionConfig, trained: AttentionConfig) -> Atte
 def weight_part(config: SampleConfig, source: Source) -> str:
     """A run that kept no average has only its training weights, and an export has one set."""
     return config.weights if config.weights in source.parts else source.parts[0]
+
+
+def content_id(source: Source, config: SampleConfig) -> str:
+    """Changes with any byte that sampling reads from the source."""
+    sums = source.checksums(weight_part(config, source), "predictors", "fixed")
+    return digest(json.dumps(source.state, sort_keys=True), *sums)

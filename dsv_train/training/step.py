@@ -17,7 +17,7 @@ from dsv_train.training.trainer import Trainer
 def train_step(trainer: Trainer, batches: Sequence[Batch]) -> dict[str, float]:
     """Take a step on this rank's micro-batches, and return its metrics."""
     config, step = trainer.config, trainer.step + 1
-    frozen = config.attention.warmup_steps if config.trainer.frozen_warmup else 0
+    frozen = config.frozen_steps
     trainer.attention.begin_step(step)
 
     if step <= frozen:

@@ -20,11 +20,12 @@ from dsv_train.data import LatentCache
 from dsv_train.exporting import export_folder
 from dsv_train.models.layout import token_layout
 from dsv_train.parallel.mesh import Mesh
-from dsv_train.training.checkpoint import load_checkpoint, open_checkpoint
+from dsv_train.training.checkpoint import open_checkpoint
 from dsv_train.training.loop import train
 from dsv_train.training.trainer import build_trainer
 from tests.exporting.exports import export
 from tests.sampling.test_sample_command import _on_the_cpu, one  # noqa: F401
+from tests.small_runs import load_checkpoint
 from tests.training.run.jobs import finish_job
 from tests.training.run.results import SMALL_RUN, files_of
 

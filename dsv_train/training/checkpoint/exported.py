@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,7 @@ class Export:
         self.step: int = self.state["step"]
         self.data: dict[str, Any] = self.state["data"]
         self.parts: list[str] = [self.state["weights"]]
+        self.origin: str | None = self.state.get("origin")
 
     @property
     def config(self) -> Config:
@@ -54,6 +56,11 @@ class Export:
         if config.model.kind == "dit" or config.model.lora_rank:
             return config
         return replace(config, model=replace(config.model, pretrained=str(self.path)))
+
+    def checksums(self, *_parts: str) -> list[str]:
+        """Of the files as they are now, since the user may have replaced the weights."""
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(sha256, sorted(self.path.glob("*.safetensors"))))
 
     def load(self, _part: str, targets: Mapping[str, Tensor]) -> None:
         """Fill the weights that were trained, however they are sharded."""

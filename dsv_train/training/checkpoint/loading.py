@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from dsv_train.models.weight_files import find_misfit
 from dsv_train.parallel.fsdp import fill, float32_like, local, whole
 from dsv_train.training.checkpoint.exported import Export
 from dsv_train.training.checkpoint.snapshot import live_tensors
-from dsv_train.training.checkpoint.stored import Checkpoint, open_checkpoint
+from dsv_train.training.checkpoint.stored import Checkpoint
 from dsv_train.training.lora_start import add_fixed
 from dsv_train.training.model_building import Model
 from dsv_train.training.optimizer import is_quantised
@@ -25,11 +24,6 @@ logger = logging.getLogger(__name__)
 _SELECTION_KEYS = ("kind", "group_size", "tile_size", "probes", "keep_own", "rank")
 _POSITION_TABLES = "positions.tables"
 _MOMENTS_AT_ONCE = 32
-
-
-def load_checkpoint(trainer: Trainer, path: Path) -> None:
-    """Verify a checkpoint, or find a run's newest valid one, and restore all of it."""
-    restore(trainer, open_checkpoint(path))
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
@@ -117,7 +111,7 @@ def _load_predictors(trainer: Trainer, checkpoint: Checkpoint) -> None:
 def _load_positions(checkpoint: Checkpoint, part: str, tables: Tensor) -> None:
     """Larger clips may need longer tables. The added rows keep their initial values."""
     layout = {_POSITION_TABLES: checkpoint.layout(part)[_POSITION_TABLES]}
-    (saved,) = checkpoint.read_like(part, layout).values()
+    (saved,) = checkpoint.read(part, layout).values()
     value, rows = whole(tables.detach()).clone(), min(saved.shape[1], tables.shape[1])
     value[:, :rows] = saved[:, :rows]
     fill(tables, value)

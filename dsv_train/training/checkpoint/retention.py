@@ -1,17 +1,16 @@
-"""Which checkpoints a run deletes, and how another command keeps the one that it reads."""
+"""Which checkpoints a run deletes, and what it keeps of them."""
 
-from collections.abc import Collection
-from contextlib import ExitStack, suppress
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from dsv_train import storage
 from dsv_train.configs.training_config import CheckpointConfig
-from dsv_train.errors import UserError
-from dsv_train.peers import Peers, RankGroup
 from dsv_train.training.checkpoint import folders
-from dsv_train.training.checkpoint.stored import PARTS, STATE, SUMS, Checkpoint, open_checkpoint
+from dsv_train.training.checkpoint.stored import PARTS, STATE, SUMS, format_sums, parse_sums
 
 KEEP_MARKER = "KEEP"
+ADAPTERS = "adapters"
 
 
 def mark_milestones(run_dir: Path, config: CheckpointConfig) -> None:
@@ -34,29 +33,23 @@ def prune(run_dir: Path, config: CheckpointConfig) -> None:
     folders.clear_drafts(run_dir)
 
 
-def open_held(
-    path: Path, parts: Collection[str], holds: ExitStack, peers: Peers | None = None
-) -> Checkpoint:
-    """As `open_checkpoint`, but protects the checkpoint until `holds` is closed.
-
-    If the run deletes its newest checkpoint before the hold takes effect, the next one is taken.
-    """
-    ranks = peers or Peers(RankGroup())
-
-    def hold(folder: Path) -> Path:
-        # `prune` skips a checkpoint whose checksum file is locked. Opening reports a missing one.
-        with suppress(OSError):
-            holds.enter_context(storage.locked(folder / SUMS, shared=True))
-        return folder
-
-    while True:
-        # Verification can take minutes, so the likely choice is held first.
-        newest = ranks.first(lambda: hold(max(folders.list_checkpoints(path), default=path)))
-        try:
-            opened = open_checkpoint(path, parts, peers)
-        except (UserError, OSError):
-            if newest == path or ranks.first(newest.exists):
-                raise
+def keep_adapters(run_dir: Path) -> None:
+    """Copy each new checkpoint of a LoRA without the optimizer's state. Call it before `prune`."""
+    kept = run_dir / ADAPTERS
+    storage.clear_partials(kept)
+    for path in folders.list_checkpoints(run_dir):
+        if (kept / path.name).exists():
             continue
-        if ranks.first(lambda: hold(opened.path).exists()):  # noqa: B023
-            return opened
+        try:
+            sums = parse_sums((path / SUMS).read_text("ascii"))
+        except (FileNotFoundError, ValueError):
+            continue  # It is damaged, and so would its copy be.
+        sums = {name: x for name, x in sums.items() if not name.startswith("optimizer/")}
+        if not all((path / name).is_file() for name in sums):
+            continue
+        with storage.staged(kept) as draft:
+            for name in sums:
+                (draft / name).parent.mkdir(exist_ok=True)
+                storage.sync(shutil.copyfile(path / name, draft / name))
+            storage.replace_file(draft / SUMS, format_sums(sums))
+            folders.publish(draft, kept / path.name)

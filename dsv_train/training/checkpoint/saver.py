@@ -7,13 +7,11 @@ import time
 from collections import ChainMap
 from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 
 from dsv_train import storage
 from dsv_train.errors import UserError
 from dsv_train.peers import Peers
 from dsv_train.training.checkpoint import folders, retention
-from dsv_train.training.checkpoint.adapters import keep_adapters
 from dsv_train.training.checkpoint.snapshot import Snapshot, live_tensors
 from dsv_train.training.checkpoint.staging import Staging
 from dsv_train.training.checkpoint.stored import STATE, SUMS, format_sums, sha256
@@ -62,10 +60,7 @@ class Saver:
         with self._lock:
             self._wait(tolerated=0)
 
-    def __enter__(self) -> "Saver":
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+    def close(self) -> None:
         if self._writer is not None:
             self._writer.join(_SECONDS_TO_FINISH)
 
@@ -110,7 +105,7 @@ class Saver:
         folders.publish(draft, folders.checkpoint_path(self._run_dir, snapshot.step))
         try:
             if self._keeps_adapters:
-                keep_adapters(self._run_dir)
+                retention.keep_adapters(self._run_dir)
             retention.prune(self._run_dir, self._config)
         except OSError as error:
             logger.warning(

@@ -8,15 +8,14 @@ stall the training thread.
 import hashlib
 import json
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from dsv_train.models.weight_files import file_header, fill_files
 from dsv_train.parallel.fsdp import local
 from dsv_train.training.checkpoint.snapshot import Parts
 
@@ -24,7 +23,6 @@ from dsv_train.training.checkpoint.snapshot import Parts
 _FILE_BYTES = 2**30
 _CHUNK_BYTES = 2**25
 _WRITERS = 4
-_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 
 
 class Staging:
@@ -35,10 +33,10 @@ class Staging:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._files: dict[str, _File] = {}
         for part, tensors in parts.items():
-            mine = {name: x for name, x in tensors.items() if _is_written_by(rank, x)}
-            for number, some in enumerate(_fill_files(mine)):
-                name = f"{part}/rank{rank:05d}-{number:03d}.safetensors"
-                self._files[name] = _File(some, pinned=self._stream is not None)
+            mine = {name: _bytes(x) for name, x in tensors.items() if _is_written_by(rank, x)}
+            for number, names in enumerate(fill_files(mine, _FILE_BYTES)):
+                file = _File({name: tensors[name] for name in names}, self._stream is not None)
+                self._files[f"{part}/rank{rank:05d}-{number:03d}.safetensors"] = file
 
     @torch.no_grad()
     def copy(self, after: torch.cuda.Event | None) -> None:
@@ -66,23 +64,17 @@ class Staging:
 
 class _File:
     def __init__(self, tensors: dict[str, Tensor], pinned: bool) -> None:
-        size = sum(_bytes(x) for x in tensors.values())
-        self._data = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        offsets = {name: {"saved_offsets": _offsets(x)} for name, x in tensors.items()}
-        header: dict[str, Any] = {
-            "__metadata__": {"format": "pt", "DCP_SHARDING_INFO": json.dumps(offsets)}
-        }
-        start = 0
         # The widest types first, which keeps every tensor aligned.
-        for name, x in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-            shape, end = local(x.detach()).shape, start + _bytes(x)
-            header[name] = {"dtype": _DTYPES[x.dtype], "shape": shape, "data_offsets": (start, end)}
-            self._copies.append((self._data[start:end].view(x.dtype).view(shape), x))
-            start = end
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        self._header = len(text).to_bytes(8, "little") + text
+        tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+        shards = {name: local(x.detach()) for name, x in tensors.items()}
+        offsets = json.dumps({name: {"saved_offsets": _offsets(x)} for name, x in tensors.items()})
+        self._header = file_header(shards, {"format": "pt", "DCP_SHARDING_INFO": offsets})
+        sizes = [x.nbytes for x in shards.values()]
+        self._data = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        self._copies = [
+            (place.view(x.dtype).view(shards[name].shape), x)
+            for place, (name, x) in zip(self._data.split(sizes), tensors.items(), strict=True)
+        ]
 
     def copy(self) -> None:
         for target, source in self._copies:
@@ -110,19 +102,6 @@ def _is_written_by(rank: int, x: Tensor) -> bool:
         return rank == 0
     places = zip(x.placements, x.device_mesh.get_coordinate() or (), strict=True)
     return _bytes(x) > 0 and not any(how.is_replicate() and index for how, index in places)
-
-
-def _fill_files(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    some: dict[str, Tensor] = {}
-    size = 0
-    for name, x in tensors.items():
-        if some and size + _bytes(x) > _FILE_BYTES:
-            yield some
-            some, size = {}, 0
-        some[name] = x
-        size += _bytes(x)
-    if some:
-        yield some
 
 
 def _bytes(x: Tensor) -> int:

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from dsv_train import storage
 from dsv_train.configs.schema import Config, saved_config
 from dsv_train.errors import UserError, check_version
 from dsv_train.models.lora_update import LoraUpdate
-from dsv_train.peers import Peers, RankGroup
+from dsv_train.peers import ALONE, Peers
 from dsv_train.sparsity.predictor import projections
 from dsv_train.training.checkpoint.folders import list_checkpoints
+from dsv_train.training.run.metric_rows import METRICS, origin_of_step
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +61,21 @@ class Checkpoint:
         """The cache's `codec` and `text_encoder` specs, its `fps` and its `buckets`."""
         return self.state["data"]
 
+    @property
+    def run_dir(self) -> Path:
+        return self.path.absolute().parent.parent
+
+    @property
+    def origin(self) -> str | None:
+        """As `origin_of_row` gives it for this step. Format 1 has it only in the run's metrics."""
+        return self.state.get("origin") or origin_of_step(self.run_dir / METRICS, self.step)
+
+    @property
+    def has_trained_weights(self) -> bool:
+        config = self.config
+        inferred = self.step > config.frozen_steps or config.checkpoint.start_from is not None
+        return self.state.get("weights_trained", inferred)
+
     def verify(self, parts: Collection[str] = PARTS, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the parts' files."""
         with ThreadPoolExecutor(_READERS) as pool:
@@ -68,8 +85,8 @@ class Checkpoint:
                 if (name := f"{part}/{path.name}") not in self._sums:
                     raise self._damaged(f"{name} is not listed in {SUMS}")
 
-    def checksums(self, part: str) -> list[str]:
-        return [self._sums[name] for name in self._files([part])]
+    def checksums(self, *parts: str) -> list[str]:
+        return [self._sums[name] for name in self._files(parts)]
 
     def layout(self, part: str) -> dict[str, Tensor]:
         """The part's whole tensors on the meta device. Empty if the run had no such part."""
@@ -81,12 +98,9 @@ class Checkpoint:
             for name, entry in stored.items()
         }
 
-    def read(self, part: str) -> dict[str, Tensor]:
-        """The part's whole tensors on the CPU."""
-        return self.read_like(part, self.layout(part))
-
-    def read_like(self, part: str, layout: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Only the tensors that `layout` names, in its types."""
+    def read(self, part: str, layout: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """The part's whole tensors on the CPU, or only those that `layout` names, in its types."""
+        layout = self.layout(part) if layout is None else layout
         tensors = {name: torch.empty_like(x, device="cpu") for name, x in layout.items()}
         if tensors:
             self.load(part, tensors)
@@ -137,35 +151,40 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    path: Path, parts: Collection[str] = PARTS, peers: Peers | None = None
+    path: Path, parts: Collection[str] = PARTS, peers: Peers = ALONE, holds: ExitStack | None = None
 ) -> Checkpoint:
     """The checkpoint at `path`, or the newest valid one if that is a run's folder.
 
     parts: those that must be valid. peers: ranks that all make this call, and share the checking.
+    holds: keeps a live run from deleting the checkpoint until it is closed.
     """
-    ranks = peers or Peers(RankGroup())
 
     def verified(folder: Path) -> Checkpoint:
-        checkpoint = ranks.first(lambda: Checkpoint(folder))
-        ranks.each(lambda: checkpoint.verify(parts, ranks.rank, ranks.size))
+        if holds is not None and peers.rank == 0:
+            # `prune` skips a checkpoint whose checksum file is locked. A missing one shows below.
+            with suppress(OSError):
+                holds.enter_context(storage.locked(folder / SUMS, shared=True))
+        checkpoint = peers.first(lambda: Checkpoint(folder))
+        peers.each(lambda: checkpoint.verify(parts, peers.rank, peers.size))
         return checkpoint
 
-    if ranks.first(lambda: (path / STATE).exists() or (path / SUMS).exists()):
+    if peers.first(lambda: (path / STATE).exists() or (path / SUMS).exists()):
         return verified(path)
-    faults: list[str] = []
-    for folder in reversed(ranks.first(lambda: list_checkpoints(path))):
+    faults: dict[Path, str] = {}
+    # Listed anew each time, since a live run may have replaced the one that just failed.
+    while untried := peers.first(lambda: set(list_checkpoints(path)) - faults.keys()):
         try:
-            checkpoint = verified(folder)
+            checkpoint = verified(folder := max(untried))
         except DamagedCheckpoint as error:
-            faults.append(str(error))
+            faults[folder] = str(error)
             continue
-        if faults and ranks.rank == 0:
-            logger.warning("%s Using %s instead.", " ".join(faults), folder)
+        if peers.rank == 0 and (damaged := [faults[each] for each in faults if each.exists()]):
+            logger.warning("%s Using %s instead.", " ".join(damaged), folder)
         return checkpoint
     if not faults:
         raise UserError(f"{path} is neither a checkpoint nor the folder of a run that has one.")
     advice = f"No checkpoint in {path} is valid. Restore one, or set run.dir to a new folder."
-    raise DamagedCheckpoint("\n".join([*faults, advice]))
+    raise DamagedCheckpoint("\n".join([*faults.values(), advice]))
 
 
 def sha256(path: Path) -> str:

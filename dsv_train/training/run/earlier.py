@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from dsv_train import storage
-from dsv_train.training.checkpoint.adapters import ADAPTERS
+from dsv_train.training.checkpoint.retention import ADAPTERS
 from dsv_train.training.run.metric_rows import METRICS, end_of_row
 
 logger = logging.getLogger(__name__)

@@ -109,8 +109,7 @@ def settle_clips(
     def continued_split() -> Split | None:
         nonlocal history
         if checkpoint is not None and (resumed or config.checkpoint.carry == "all"):
-            earlier_run = run_dir if resumed else checkpoint.path.parent.parent
-            history = run_split.read_history(earlier_run, cache, checkpoint.data)
+            history = run_split.read_history(checkpoint.run_dir, cache, checkpoint.data)
         return None if history is None else run_split.continued_split(cache, history)
 
     def check_and_record() -> None:

@@ -8,7 +8,6 @@ from dsv_train.configs.training_config import LATENT_SHIFT, PIXEL_SHIFT
 from dsv_train.data import LatentCache
 from dsv_train.errors import UserError
 from dsv_train.training.checkpoint import Checkpoint
-from dsv_train.training.checkpoint.provenance import frozen_steps, has_trained_weights
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +19,8 @@ def follow_checkpoint(config: Config, continued: Checkpoint | None) -> Config:
         config = replace(config, objective=objective)
     if config.trainer.frozen_warmup and config.attention.kind != "dsv":
         # Frozen steps that are over still offset the learning-rate schedule.
-        before = 0 if continued is None else frozen_steps(continued.config)
-        if continued is not None and before and max(before, frozen_steps(config)) < continued.step:
+        before = 0 if continued is None else continued.config.frozen_steps
+        if continued is not None and before and max(before, config.frozen_steps) < continued.step:
             return config
         logger.info(
             "attention=%s has no predictors to warm up, so no step is frozen.",
@@ -43,8 +42,8 @@ def follow_cache(config: Config, cache: LatentCache) -> Config:
 def trains_weights(config: Config, start: Checkpoint | None, step: int) -> bool:
     """Whether the weights at this step differ from the initial or pretrained ones."""
     if start is None:  # Then checkpoint.start_from can only name a LoRA.
-        return step > frozen_steps(config) or config.checkpoint.start_from is not None
-    return step > frozen_steps(config) or has_trained_weights(start)
+        return step > config.frozen_steps or config.checkpoint.start_from is not None
+    return step > config.frozen_steps or start.has_trained_weights
 
 
 def check_lora_trains(config: Config, start: Checkpoint | None) -> None:
@@ -58,6 +57,6 @@ def check_lora_trains(config: Config, start: Checkpoint | None) -> None:
         raise UserError(
             f"model.lora_rank={rank} asks for a LoRA, but no weight would be trained: all "
             f"trainer.steps={steps} are in the frozen warm-up of attention.warmup_steps="
-            f"{frozen_steps(config)}. Set trainer.steps={frozen_steps(config) + steps} for {steps} "
+            f"{config.frozen_steps}. Set trainer.steps={config.frozen_steps + steps} for {steps} "
             "steps of training, or model.lora_rank=0 to train the predictors alone."
         )

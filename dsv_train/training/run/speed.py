@@ -9,7 +9,6 @@ import torch
 
 from dsv_train.data import Batch
 from dsv_train.sparsity.dispatcher import AttentionTimes, Workload, time_attention
-from dsv_train.training.checkpoint.provenance import frozen_steps
 from dsv_train.training.model_building import DataShape
 from dsv_train.training.run.flops import ClipFlops, count_flops
 from dsv_train.training.run.phases import phase
@@ -81,7 +80,7 @@ class Speedometer:
     ) -> dict[str, float]:
         """Of the step that gave this row."""
         config, mesh = self.trainer.config, self.trainer.mesh
-        trains = row["step"] > frozen_steps(config)
+        trains = row["step"] > config.frozen_steps
         ran = batches if trains else batches[:1]  # A frozen step is one forward pass.
         clips, shape = sum(len(batch.places) for batch in ran), batches[0].latents.shape[2:]
         tokens = math.prod(config.model.token_grid(shape))

@@ -162,4 +162,4 @@ def ready_folder(config: Config, start: Start) -> None:
                 if path > checkpoint.path:
                     logger.warning("Moved %s to %s.", path, folders.set_aside(run_dir, path))
         elif config.checkpoint.carry == "all":
-            copy_rows(checkpoint.path.parent.parent / METRICS, run_dir / METRICS, checkpoint.step)
+            copy_rows(checkpoint.run_dir / METRICS, run_dir / METRICS, checkpoint.step)

@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 from dsv_train.errors import UserError
 from dsv_train.peers import Peers
-from dsv_train.training.checkpoint import Saver, Snapshot
+from dsv_train.training.checkpoint import Saver
+from dsv_train.training.checkpoint.snapshot import Snapshot
 from dsv_train.training.run.signals import catch_signals
 from dsv_train.training.trainer import Trainer
 

@@ -16,7 +16,7 @@ from dsv_train.sampling.sampler import drop_captions
 from dsv_train.simulation.layout_search import forecast
 from dsv_train.simulation.profile import Profile
 from dsv_train.simulation.scenario import Scenario, find_clips
-from dsv_train.training.checkpoint import load_checkpoint, open_checkpoint
+from dsv_train.training.checkpoint import open_checkpoint
 from dsv_train.training.loop import train
 from dsv_train.training.trainer import build_runner, build_trainer
 from tests.exporting.exports import export
@@ -26,6 +26,7 @@ from tests.models.sampled import PROMPT, assert_same_latents, our_latents, their
 from tests.models.wan.conftest import LORA, clips  # noqa: F401
 from tests.models.wan.pipelines import RUN, load_pipeline
 from tests.simulation.test_simulation import no_hub  # noqa: F401
+from tests.small_runs import load_checkpoint
 from tests.training.run.results import as_if_killed_after, assert_identical, rows_of
 
 SIZE = 5, 32, 48

@@ -6,11 +6,11 @@ import transformers
 
 from dsv_train.configs.load import load_config
 from dsv_train.parallel.mesh import Mesh
-from dsv_train.training.checkpoint import load_checkpoint, open_checkpoint
+from dsv_train.training.checkpoint import open_checkpoint
 from dsv_train.training.loop import train
 from dsv_train.training.trainer import build_trainer
 from tests.data.encoders.test_encoders import VAES
-from tests.small_runs import SPARSE_FROM_STEP_2, RandomData
+from tests.small_runs import SPARSE_FROM_STEP_2, RandomData, load_checkpoint
 
 TEXT_DIM, IMAGE_DIM, IMAGE_TOKENS = 16, 8, 5
 # 300 tokens. At this rate four steps move the weights by far more than any test's tolerance.

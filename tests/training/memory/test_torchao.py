@@ -1,15 +1,17 @@
 """fp8 products, which a CPU emulates, and the 8-bit optimiser."""
 
+from contextlib import closing
+
 import pytest
 import torch
 
 from dsv_train.parallel.fsdp import local
-from dsv_train.training.checkpoint import Saver, load_checkpoint, take_snapshot
+from dsv_train.training.checkpoint import Saver, take_snapshot
 from dsv_train.training.determinism import deterministic
 from dsv_train.training.optimizer import is_quantised
 from dsv_train.training.validation import fixed_passes
 from tests.ranks import run_on_ranks
-from tests.small_runs import RandomData, small_trainer, take_steps, weights_of
+from tests.small_runs import RandomData, load_checkpoint, small_trainer, take_steps, weights_of
 from tests.training.memory import lora_steps
 from tests.training.memory.lora_steps import lora_trainer, results_of
 from tests.training.test_compile import compile_with
@@ -89,7 +91,7 @@ def resumed_and_unbroken(folder, keys, device="cpu"):
     unbroken, resumed = (
         small_trainer(*keys, f"run.dir={folder}", data=DATA, device=device) for _ in range(2)
     )
-    with Saver(unbroken) as saver:
+    with closing(Saver(unbroken)) as saver:
         take_steps(unbroken, 2, DATA)
         saver.save(take_snapshot(unbroken))
         saver.wait()

@@ -14,16 +14,15 @@ from dsv_train.data.cache.cache_keys import load_codec
 from dsv_train.errors import UserError
 from dsv_train.training.checkpoint import (
     Checkpoint,
-    DamagedCheckpoint,
     Saver,
     list_checkpoints,
-    load_checkpoint,
     open_checkpoint,
     staging,
     take_snapshot,
 )
 from dsv_train.training.checkpoint.snapshot import live_tensors
-from tests.small_runs import SPARSE_FROM_STEP_2, small_trainer, take_steps
+from dsv_train.training.checkpoint.stored import DamagedCheckpoint
+from tests.small_runs import SPARSE_FROM_STEP_2, load_checkpoint, small_trainer, take_steps
 from tests.training.run.jobs import PATIENCE, finish_job
 from tests.training.run.results import (
     STEPS,
@@ -188,3 +187,20 @@ def test_a_config_key_that_is_missing_or_gone_does_not_keep_a_checkpoint_shut(un
     del saved["bench"], saved["trainer"]["compile"]
     saved["trainer"]["retired"] = 1
     assert checkpoint.config == expected
+
+
+def test_a_checkpoint_that_a_live_run_replaces_is_not_called_damaged(
+    tmp_path, unbroken, monkeypatch, log
+):
+    as_if_killed_after(2, unbroken(1), tmp_path)
+    newer, verify = list_checkpoints(unbroken(1))[3], Checkpoint.verify
+
+    def replace_and_verify(checkpoint, *arguments):
+        if checkpoint.step == 2:
+            shutil.rmtree(tmp_path / "checkpoints")
+            shutil.copytree(newer, tmp_path / "checkpoints" / newer.name)
+        verify(checkpoint, *arguments)
+
+    monkeypatch.setattr(Checkpoint, "verify", replace_and_verify)
+    assert open_checkpoint(tmp_path).step == 4
+    assert "damaged" not in log.text

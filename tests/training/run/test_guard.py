@@ -9,11 +9,11 @@ from dsv_train.data import LatentCache, Loader
 from dsv_train.data.loader import probe_batches
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.training import loss_guard as guard
-from dsv_train.training.checkpoint import load_checkpoint
 from dsv_train.training.checkpoint.saved_profile import read_profile
 from dsv_train.training.step import train_step
 from dsv_train.training.trainer import build_trainer
 from dsv_train.training.validation import fixed_passes
+from tests.small_runs import load_checkpoint
 from tests.training.run.jobs import finish_job
 from tests.training.run.results import (
     FIRST_SPARSE_STEP,

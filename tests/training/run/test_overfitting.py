@@ -9,9 +9,9 @@ from dsv_train.data.builtin import write_clips
 from dsv_train.data.data_config import Size
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sampling.generate import Request, sample_latents
-from dsv_train.training.checkpoint import load_checkpoint
 from dsv_train.training.loop import train
 from dsv_train.training.trainer import build_trainer
+from tests.small_runs import load_checkpoint
 from tests.training.run.results import rows_of
 
 CPU = torch.device("cpu")
