@@ -26,7 +26,6 @@ from tqdm import tqdm
 
 from dsv_train.__main__ import main as dsv
 from dsv_train.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
-from dsv_train.training.run.metrics import TIMINGS
 
 SETTINGS = [
     *("data.frames=3", "data.height=40", "data.width=40", "model.patch=[1,1,1]"),
@@ -34,6 +33,11 @@ SETTINGS = [
     *("attention.warmup_steps=12", "attention.threshold=100", "attention.dispatch=always"),
     *("checkpoint.every=2", "validation.every=5", "wandb.mode=disabled"),
 ]
+# The metrics that differ between two runs that computed the same.
+TIMINGS = (
+    *("tokens_per_second", "step_seconds", "data_seconds", "guard_seconds", "memory_gb"),
+    *("mfu", "speedup"),
+)
 MOMENTS = ("start", "step", "step", "save", "save")
 STEPS_PER_KILL = 4  # More than a launch gets done on average, so that the run outlasts the kills.
 PATIENCE_SECONDS = 600

@@ -38,14 +38,15 @@ _OUTPUTS = {
 
 def dispatch(command: str, words: Sequence[str]) -> None:
     line, ranks = parse_command_line(words), int(os.environ.get("WORLD_SIZE", "1"))
+    is_first = os.environ.get("RANK", "0") == "0"
     if line.help or line.show is not None:
-        if os.environ.get("RANK", "0") == "0":
+        if is_first:
             _show(command, line)
     elif line.multirun:
         _sweep(command, line)
     elif command in _ON_ALL_RANKS and ranks > 1:
         _run_on_all_ranks(command, line, ranks)
-    else:
+    elif is_first:  # Under torchrun, one process does all of any other command.
         config = config_of(line, command, ranks)
         _import_command(command).run(config)
 

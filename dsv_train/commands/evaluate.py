@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +29,6 @@ _MARKS = (b'{\n  "samples": ', b'\n  "reference": ')  # By which a file of score
 
 
 def run(config: Config) -> None:
-    if int(os.environ.get("RANK", "0")):
-        return
     asked, run_dir = config.evaluate, Path(config.run.dir)
     folder = Path(asked.samples or config.sample.dir or run_dir / "samples").expanduser()
     try:

@@ -1,7 +1,6 @@
 """`dsv export`: a checkpoint in, safetensors for diffusers, ComfyUI or `from_pretrained` out."""
 
 import logging
-import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError, writing_to
 from dsv_train.exporting.comfyui import write_comfyui
 from dsv_train.exporting.export_folder import check_replaceable, write_export
-from dsv_train.exporting.weights import choose_weights
+from dsv_train.exporting.weights import ExportedWeights
 from dsv_train.training.checkpoint import Checkpoint
 from dsv_train.training.saved_model import open_saved
 
@@ -20,8 +19,6 @@ logger = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
-    if int(os.environ.get("RANK", "0")):
-        return  # Under torchrun, one process does it all.
     run_dir = Path(config.run.dir)
     folder = Path(config.export.dir or run_dir / "export").expanduser()
     if config.export.format == "diffusers":
@@ -50,7 +47,7 @@ def run(config: Config) -> None:
 def _write(checkpoint: Checkpoint, config: Config, folder: Path) -> Path:
     write = write_comfyui if config.export.format == "comfyui" else write_export
     with writing_to("export.dir", folder, also=SafetensorError):
-        return write(choose_weights(checkpoint, config), folder)
+        return write(ExportedWeights(checkpoint, config), folder)
 
 
 def _check_trained(checkpoint: Checkpoint) -> None:

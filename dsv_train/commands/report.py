@@ -1,7 +1,6 @@
 """`dsv report`: one HTML page on a run, or on several side by side."""
 
 import logging
-import os
 from pathlib import Path
 
 from dsv_train.configs.schema import Config
@@ -14,8 +13,6 @@ logger = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
-    if int(os.environ.get("RANK", "0")):
-        return
     asked = config.report
     folders = [Path(folder).expanduser() for folder in asked.runs or [config.run.dir]]
     runs = read_runs(folders, "report.runs" if asked.runs else "run.dir")

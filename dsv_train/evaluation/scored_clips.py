@@ -8,12 +8,12 @@ from itertools import islice
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from dsv_train.data.data_config import Size
+from dsv_train.data.data_config import DataConfig, Size
 from dsv_train.data.decode.pool import DecoderPool, default_workers
 from dsv_train.data.decode.video import BadClip, play
 from dsv_train.data.manifests.records import Record
-from dsv_train.sampling.videos import PLAIN_NAME
 
 _BATCH = 8
 
@@ -21,13 +21,6 @@ _BATCH = 8
 def shuffled(records: Sequence[Record]) -> Iterator[Record]:
     """In a fixed random order, because manifests are often sorted by class."""
     return (records[int(index)] for index in np.random.RandomState(0).permutation(len(records)))
-
-
-def mixes_settings(samples: Sequence[Record]) -> bool:
-    """Whether a prompt's files differ in the digest that `videos.plain_name` puts in a name."""
-    names = ((each.caption, PLAIN_NAME.fullmatch(each.path.name)) for each in samples)
-    digests = {(caption, name["digest"]) for caption, name in names if name and caption}
-    return len(digests) > len({caption for caption, _ in digests})
 
 
 def frames_across(record: Record, count: int) -> np.ndarray:
@@ -38,36 +31,28 @@ def frames_across(record: Record, count: int) -> np.ndarray:
         return np.stack([shown[index].rgb() for index in chosen])
 
 
-class OpeningFrames:
+def opening_frames(
+    records: Sequence[Record], limit: int, size: Size, data: DataConfig, faults: list[BadClip]
+) -> Iterator[Tensor]:
     """The start of up to `limit` videos, cut as for training, in batches [B, T, H, W, 3].
 
-    Unusable videos are listed in `faults`, and later ones take their place.
+    Unusable videos are added to `faults`, and later ones take their place.
     """
+    waiting, workers = shuffled(records), min(_BATCH, default_workers())
+    pool, wanted = DecoderPool(workers, data.decode_timeout), min(limit, len(records))
 
-    def __init__(
-        self, records: Sequence[Record], limit: int, size: Size, fps: float | None, timeout: float
-    ) -> None:
-        self._records = records
-        self._size, self._fps, self._timeout = size, fps, timeout
-        self.count, self.most = 0, min(limit, len(records))
-        self.faults: list[BadClip] = []
-
-    def __iter__(self) -> Iterator[Tensor]:
-        waiting, workers = shuffled(self._records), min(_BATCH, default_workers())
-        pool = DecoderPool(workers, self._timeout)
-        with ThreadPoolExecutor(workers) as threads, closing(pool):
-            while records := list(islice(waiting, min(_BATCH, self.most - self.count))):
-                outcomes = list(threads.map(lambda record: self._read(pool, record), records))
-                self.faults += [each for each in outcomes if isinstance(each, BadClip)]
-                if clips := [each for each in outcomes if isinstance(each, np.ndarray)]:
-                    self.count += len(clips)
-                    yield torch.from_numpy(np.stack(clips))
-
-    def _read(self, pool: DecoderPool, record: Record) -> np.ndarray | BadClip:
+    def read(record: Record) -> np.ndarray | BadClip:
         try:
-            frames = pool.read(record, [self._size], self._fps).frames
+            frames = pool.read(record, [size], data.fps).frames
         except BadClip as fault:
             return fault
-        if len(frames) < self._size.frames:
-            return BadClip(record.path, "too short: an image")
-        return frames
+        return BadClip(record.path, "too short: an image") if len(frames) < size.frames else frames
+
+    bar = tqdm(total=wanted, unit="clip", disable=None, leave=False)
+    with ThreadPoolExecutor(workers) as threads, closing(pool), bar:
+        while outcomes := list(threads.map(read, islice(waiting, min(_BATCH, wanted)))):
+            faults += [each for each in outcomes if isinstance(each, BadClip)]
+            if clips := [each for each in outcomes if isinstance(each, np.ndarray)]:
+                yield torch.from_numpy(np.stack(clips))
+                wanted -= len(clips)
+                bar.update(len(clips))

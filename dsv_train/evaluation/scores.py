@@ -3,13 +3,13 @@
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from dsv_train.configs.command_configs import EvaluateConfig
@@ -20,7 +20,8 @@ from dsv_train.errors import UserError
 from dsv_train.evaluation.clip_score import ClipScore
 from dsv_train.evaluation.extractors import Extractor, load_extractor, load_i3d
 from dsv_train.evaluation.frechet import extract, frechet_distance
-from dsv_train.evaluation.scored_clips import OpeningFrames, frames_across, mixes_settings, shuffled
+from dsv_train.evaluation.scored_clips import frames_across, opening_frames, shuffled
+from dsv_train.sampling.ownership import mixes_settings
 
 logger = logging.getLogger(__name__)
 
@@ -82,27 +83,32 @@ def _distances(
             "more, or set evaluate.i3d=null and evaluate.extractor=null."
         )
     # Real clips get the samples' size, or the distance would measure the resolution.
-    size = _size_of(samples[0], config.frames)
-    ours = OpeningFrames(samples, config.clips, size, None, data.decode_timeout)
-    generated = _features(ours, extractors, "samples")
-    if ours.faults:
+    size = Size(*_frames_of(samples[0], config.frames).shape[:3])
+    if size.frames < config.frames:
+        raise UserError(
+            f"evaluate.frames={config.frames} is more than the {size.frames} frames of "
+            f"{samples[0].path}. Set evaluate.frames={size.frames}, or make longer samples."
+        )
+    logger.info("Extracting the features of the samples, and then of the real clips.")
+    faults: list[BadClip] = []
+    clips = opening_frames(samples, config.clips, size, replace(data, fps=None), faults)
+    generated = extract(clips, extractors)
+    if faults:
         # Leaving out the worst samples would improve the score.
-        raise _unusable(ours.faults[0])
-    theirs = OpeningFrames(reference, config.clips, size, data.fps, data.decode_timeout)
-    real = _features(theirs, extractors, "real clips")
-    if theirs.count < 2:
-        example = f" ({theirs.faults[0]})" if theirs.faults else ""
+        raise _unusable(faults[0])
+    real = extract(opening_frames(reference, config.clips, size, data, faults), extractors)
+    ours, theirs = (max(map(len, each.values()), default=0) for each in (generated, real))
+    if theirs < 2:
+        example = f" ({faults[0]})" if faults else ""
         raise UserError(
             f"evaluate.reference has fewer than two usable videos{example}. Name a larger "
             "dataset, or lower evaluate.frames if they are too short."
         )
-    if theirs.faults:
+    if faults:
+        warnings.append(f"{len(faults):,} real videos were skipped, such as {faults[0]}.")
+    if min(ours, theirs) < _USUAL_CLIPS:
         warnings.append(
-            f"{len(theirs.faults):,} real videos were skipped, such as {theirs.faults[0]}."
-        )
-    if min(ours.count, theirs.count) < _USUAL_CLIPS:
-        warnings.append(
-            f"Too few clips: {ours.count:,} samples and {theirs.count:,} real ones, where "
+            f"Too few clips: {ours:,} samples and {theirs:,} real ones, where "
             f"{_USUAL_CLIPS:,} of each are usual. The distance comes out higher on fewer "
             "clips, so compare it only with one from the same numbers."
         )
@@ -110,8 +116,8 @@ def _distances(
         _DISTANCES[key]: {
             "value": frechet_distance(real[key], generated[key]),
             "model": getattr(config, key.removeprefix("evaluate.")),
-            "samples": ours.count,
-            "real_clips": theirs.count,
+            "samples": ours,
+            "real_clips": theirs,
             "size": str(size),
             "real_fps": data.fps,
         }
@@ -131,30 +137,6 @@ def _frames_of(sample: Record, count: int) -> np.ndarray:
         return frames_across(sample, count)
     except BadClip as fault:
         raise _unusable(fault) from None
-
-
-def _size_of(sample: Record, frames: int) -> Size:
-    size = Size(*_frames_of(sample, frames).shape[:3])
-    if size.frames < frames:
-        raise UserError(
-            f"evaluate.frames={frames} is more than the {size.frames} frames of {sample.path}. "
-            f"Set evaluate.frames={size.frames}, or make longer samples."
-        )
-    return size
-
-
-def _features(
-    clips: OpeningFrames, extractors: dict[str, Extractor], what: str
-) -> dict[str, Tensor]:
-    logger.info("Extracting the features of the %s.", what)
-
-    def counted() -> Iterator[Tensor]:
-        with tqdm(total=clips.most, unit="clip", disable=None, leave=False) as bar:
-            for batch in clips:
-                yield batch
-                bar.update(len(batch))
-
-    return extract(counted(), extractors)
 
 
 def _captioned(samples: Sequence[Record], limit: int) -> list[Record]:

@@ -2,8 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,31 +15,42 @@ from dsv_train.models.pretrained import Pretrained
 from dsv_train.training.checkpoint import Checkpoint
 from dsv_train.training.checkpoint.loading import check_base
 from dsv_train.training.lora_start import ORIGIN
-from dsv_train.training.saved_model import where_trained
+from dsv_train.training.saved_model import with_base
 
 Fetch = Callable[[list[str]], dict[str, Tensor]]
 
 
-@dataclass(frozen=True)
 class ExportedWeights:
-    checkpoint: Checkpoint
-    part: str  # `model` or `ema`.
-    dtype: torch.dtype  # Of a LoRA, and of the blocks' matrices.
-    base: Pretrained | None  # What a LoRA is merged into, if it is merged.
+    """As the `export` section asks. `config` may also say where model.pretrained is now."""
 
-    @property
-    def is_lora(self) -> bool:
-        return bool(self.checkpoint.config.model.lora_rank) and self.base is None
+    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
+        asked, model = config.export, checkpoint.config.model
+        if asked.format == "comfyui" and not model.pretrained:
+            raise UserError(
+                f"export.format=comfyui needs a model that ComfyUI knows, and {checkpoint.path} "
+                "holds our own DiT. Leave the key out."
+            )
+        self.checkpoint = checkpoint
+        self.part = asked.weights if asked.weights in checkpoint.parts else "model"
+        # Of a LoRA, and of the blocks' matrices.
+        self.dtype = torch.bfloat16 if asked.precision == "bf16" else torch.float32
+        self.is_lora = bool(model.lora_rank) and not asked.merge
+        self.base = None  # What a LoRA is merged into, if it is merged.
+        if asked.merge and model.lora_rank:
+            moved = None if config.model.pretrained == model.pretrained else config.model.pretrained
+            self.base = Pretrained(with_base(checkpoint, moved).model)
+            check_base(self.base, checkpoint)
 
     @property
     def family(self) -> Family:
-        return family_of(self.checkpoint.config.model.kind)(self._pretrained["config"])
+        kind, base = self.checkpoint.config.model.kind, self.checkpoint.state["pretrained"]
+        return family_of(kind)(base["config"])
 
     @property
     def metadata(self) -> dict[str, str]:
         """For a file that travels alone. By it, a run refuses a LoRA of another model."""
         origin = {"expert": self.checkpoint.config.model.expert, "row": self.checkpoint.origin}
-        origin["signature"] = self._pretrained["signature"][0]
+        origin["signature"] = self.checkpoint.state["pretrained"]["signature"][0]
         return {"format": "pt", ORIGIN: json.dumps(origin)}
 
     def lora(self) -> LoraUpdate:
@@ -75,25 +84,3 @@ class ExportedWeights:
             return dict(zip(names, tensors.values(), strict=True))
 
         return layout, fetch
-
-    @property
-    def _pretrained(self) -> dict[str, Any]:
-        return self.checkpoint.state["pretrained"]
-
-
-def choose_weights(checkpoint: Checkpoint, config: Config) -> ExportedWeights:
-    """As the `export` section asks. `config` may also say where model.pretrained is now."""
-    asked, model, base = config.export, checkpoint.config.model, None
-    if asked.format == "comfyui" and not model.pretrained:
-        raise UserError(
-            f"export.format=comfyui needs a model that ComfyUI knows, and {checkpoint.path} holds "
-            "our own DiT. Leave the key out."
-        )
-    if asked.merge and model.lora_rank:
-        has_moved = config.model.pretrained not in (None, model.pretrained)
-        name = config.model.pretrained if has_moved else where_trained(checkpoint)
-        base = Pretrained(replace(model, pretrained=name))
-        check_base(base, checkpoint)
-    part = asked.weights if asked.weights in checkpoint.parts else "model"
-    dtype = torch.bfloat16 if asked.precision == "bf16" else torch.float32
-    return ExportedWeights(checkpoint, part, dtype, base)

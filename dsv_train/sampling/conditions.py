@@ -1,10 +1,10 @@
 """Prompts and a first frame, encoded for sampling as a saved model's training data were."""
 
 import logging
-import math
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from dsv_train.data.cache.cache_keys import load_codec, load_text_encoder, text_
 from dsv_train.data.cache.shards import digest
 from dsv_train.data.data_config import Size
 from dsv_train.data.decode.clips import read_clip
-from dsv_train.data.encoders.codec import Codec, Spec
+from dsv_train.data.encoders.codec import Spec
 from dsv_train.data.encoders.first_frame import FirstFrameEncoder
 from dsv_train.data.encoders.vae import Vae
 from dsv_train.data.manifests.text_files import open_text
@@ -26,19 +26,6 @@ from dsv_train.sampling.generate import CLEAN_FRAME
 logger = logging.getLogger(__name__)
 
 _GEOMETRY = ("class", "channels", "time", "space", "dim", "tokens")
-
-
-class Source(Protocol):
-    """A checkpoint, an export, or a run that is training."""
-
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def config(self) -> Config: ...
-
-    @property
-    def data(self) -> dict[str, Any]: ...
 
 
 def read_prompts(config: SampleConfig, encoding: str | None) -> list[str]:
@@ -60,27 +47,24 @@ def read_prompts(config: SampleConfig, encoding: str | None) -> list[str]:
     return prompts
 
 
-def check_image(config: SampleConfig, source: Source) -> None:
-    from_image = source.data.get("first_frame") is not None
-    if from_image and config.image is None:
+def check_image(image: str | None, path: Path, trained: Config, data: dict[str, Any]) -> None:
+    """Whether it suits the model at `path`, which was trained with this config on this data."""
+    from_image = data.get("first_frame") is not None
+    if from_image and image is None:
         raise UserError(
-            f"{source.path} makes a video from its first frame. Give one as sample.image=FILE."
+            f"{path} makes a video from its first frame. Give one as sample.image=FILE."
         )
-    if config.image is not None and not (from_image or source.config.objective.first_frame_share):
-        raise UserError(f"{source.path} is a text-to-video model. Leave sample.image out.")
-    if config.image is not None and not Path(config.image).expanduser().is_file():
-        raise UserError(f"sample.image={config.image} is not a file. Name an image or a video.")
+    if image is not None and not (from_image or trained.objective.first_frame_share):
+        raise UserError(f"{path} is a text-to-video model. Leave sample.image out.")
+    if image is not None and not Path(image).expanduser().is_file():
+        raise UserError(f"sample.image={image} is not a file. Name an image or a video.")
 
 
 class Encoders:
-    """Those that the model was trained with. `config` may say where they are now."""
+    """Those that the training `data` was encoded with. `config` may say where they are now."""
 
-    def __init__(self, config: DataConfig, source: Source, device: torch.device) -> None:
-        self._source, self._device = source, device
-        self._codec: Codec | None = None
-        vae, text, image = (
-            source.data.get(k) or {} for k in ("codec", "text_encoder", "first_frame")
-        )
+    def __init__(self, config: DataConfig, data: dict[str, Any], device: torch.device) -> None:
+        vae, text, image = (data.get(k) or {} for k in ("codec", "text_encoder", "first_frame"))
         if config.vae is not None:
             vae = _alike("vae", Vae.spec(config.vae, vae.get("tiling", False), vae), vae)
         if config.vae_tiling:
@@ -92,18 +76,10 @@ class Encoders:
         if config.image_encoder is not None and image:
             found = FirstFrameEncoder.spec(config.image_encoder, image)
             image = _alike("image_encoder", found, image)
-        self._vae, self._text, self._image = vae, text, image
-
-    @property
-    def id(self) -> str:
-        """Changes with the encoders' weights, and not with where they lie."""
-        ids = (spec.get("id") for spec in (self._vae, self._text, self._image))
-        return digest(*ids, self._vae.get("tiling"))
-
-    def codec(self) -> Codec:
-        if self._codec is None:
-            self._codec = load_codec(self._vae, self._device)
-        return self._codec
+        self._text, self._image, self._device = text, image, device
+        self.codec = cache(lambda: load_codec(vae, device))
+        # It changes with the encoders' weights, and not with where they lie.
+        self.id = digest(vae.get("id"), text.get("id"), image.get("id"), vae.get("tiling"))
 
     def embed(
         self, prompts: Collection[str], negative: str | None
@@ -128,12 +104,11 @@ class Encoders:
         embedded = {prompt: encode(prompt) for prompt in prompts}
         return embedded, None if negative is None else encode(negative)
 
-    def image_parts(self, config: SampleConfig) -> dict[str, Tensor]:
+    def image_parts(self, image: str | None, size: Size) -> dict[str, Tensor]:
         """The image is scaled and cropped as training clips are."""
-        if config.image is None:
+        if image is None:
             return {}
-        size = sampled_size(config, self._source)
-        clip = read_clip(Path(config.image).expanduser(), None, [size._replace(frames=1)], None)
+        clip = read_clip(Path(image).expanduser(), None, [size._replace(frames=1)], None)
         if not self._image:
             return {CLEAN_FRAME: self.codec().encode(torch.tensor(clip.frames[None]))[0]}
         encoder = FirstFrameEncoder(self._image, self.codec(), self._device)
@@ -149,8 +124,3 @@ def _alike(key: str, found: Spec, saved: Spec) -> Spec:
                 f"its {name} is {found.get(name)}, not {saved.get(name)}. Leave the key out."
             )
     return found
-
-
-def sampled_size(config: SampleConfig, source: Source) -> Size:
-    largest = Size(*max(source.data["buckets"], key=math.prod))
-    return Size(*(getattr(config, key) or value for key, value in largest._asdict().items()))

@@ -1,26 +1,53 @@
-"""Tells our own samples from other videos, and refuses a `sample.dir` that holds others."""
+"""Names our samples, tells them from other videos, and refuses a folder that holds others."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from dsv_train.data import read_dataset
+from dsv_train.data.cache.shards import digest
 from dsv_train.data.decode.media_file import VIDEO_SUFFIXES
 from dsv_train.data.manifests.records import Record
 from dsv_train.errors import UserError
-from dsv_train.sampling import videos
 from dsv_train.sampling.sample_folder import MANIFEST, read_manifest, read_record
 
+PLAIN_NAME = re.compile(r"(?P<words>.*)-(?P<digest>[0-9a-f]{8})-\d+\.mp4")
+_NAME_BYTES = 255
+_WORDS_IN_NAME = 40  # Characters, of up to four bytes each.
 # Before there was a record, this file marked a folder of VBench videos.
 _VBENCH_MARKER = ".vbench_settings"
 UNRECORDED, NOT_A_SAMPLE = "not recorded", "not a sample"
 
 
+def plain_name(prompt: str, seed: int, settings: str) -> str:
+    """Another prompt, seed or setting gives another name, so no video replaces a different one."""
+    return f"{_words(prompt)}-{digest(prompt, settings)[:8]}-{seed}.mp4"
+
+
+def vbench_name(prompt: str, index: int) -> str:
+    name = f"{prompt}-{index}.mp4"
+    if "/" in name or "\0" in name or len(name.encode(errors="replace")) > _NAME_BYTES:
+        raise UserError(
+            f"sample.layout=vbench names files by their prompts, and {prompt[:80]!r} has a slash "
+            f"or is over {_NAME_BYTES} bytes long. Change it, or set sample.layout=plain."
+        )
+    return name
+
+
 def is_sample(folder: Path, name: str, prompt: str) -> bool:
     """Whether a file that the record lacks is named as `dsv sample` names this prompt's videos."""
-    return videos.is_plain_name(name, prompt) or (
-        videos.is_vbench_name(name, prompt) and (folder / _VBENCH_MARKER).exists()
-    )
+    if (plain := PLAIN_NAME.fullmatch(name)) and plain["words"] == _words(prompt):
+        return True
+    is_vbench = re.fullmatch(rf"{re.escape(prompt)}-\d+\.mp4", name) is not None
+    return is_vbench and (folder / _VBENCH_MARKER).exists()
+
+
+def mixes_settings(samples: Sequence[Record]) -> bool:
+    """Whether a prompt's files differ in the digest that `plain_name` puts in a name."""
+    names = ((each.caption, PLAIN_NAME.fullmatch(each.path.name)) for each in samples)
+    digests = {(caption, name["digest"]) for caption, name in names if name and caption}
+    return len(digests) > len({caption for caption, _ in digests})
 
 
 def origins_of(clips: Sequence[Record]) -> list[str]:
@@ -51,7 +78,7 @@ def check_one_setting(folder: Path, settings: str) -> None:
     record = read_record(folder)
     for path in folder.glob("*.mp4"):
         made = record.get(path.name)
-        if (made is None or made.settings != settings) and not videos.is_plain_name(path.name):
+        if (made is None or made.settings != settings) and not PLAIN_NAME.fullmatch(path.name):
             raise UserError(
                 f"sample.dir={folder} holds VBench videos from other weights, settings or seeds, "
                 f"such as {path.name}, which would pass for the new ones. Name another folder, or "
@@ -70,20 +97,20 @@ def _foreign_content(folder: Path) -> str | None:
         return None
     if table := next((p for p in folder.glob("metadata.*") if p.name != MANIFEST), None):
         return f"it has a {table.name}"
+    try:
+        clips = read_dataset(folder)
+    except UserError:
+        return None
     record_of = cache(read_record)
-    for clip in _clips_in(folder):
+    for clip in clips:
         # A picture without a caption is not training data, and may be the command's sample.image.
         is_data = clip.caption or clip.path.suffix.lower() in VIDEO_SUFFIXES
-        is_ours = clip.path.name in record_of(clip.path.parent) or is_sample(
-            clip.path.parent, clip.path.name, clip.caption
-        )
-        if is_data and not is_ours:
+        place, name = clip.path.parent, clip.path.name
+        if is_data and name not in record_of(place) and not is_sample(place, name, clip.caption):
             return f"it has the clip {clip.name}"
     return None
 
 
-def _clips_in(folder: Path) -> Sequence[Record]:
-    try:
-        return read_dataset(folder)
-    except UserError:
-        return []
+def _words(prompt: str) -> str:
+    words = "_".join(re.findall(r"[^\W_]+", prompt.casefold()))[:_WORDS_IN_NAME].rstrip("_")
+    return words or "video"

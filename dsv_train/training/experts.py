@@ -55,12 +55,10 @@ def load_other(
     """None for a model that is not an expert."""
     if other is not None:
         return saved_model.load_trained(config, other, shape, mesh)
-    saved = source.config
-    if saved.model.expert is None:
+    if source.config.model.expert is None:
         return None
     logger.info("The other expert is the pretrained one. sample.other_expert names a trained one.")
-    pretrained = config.model.pretrained or saved_model.where_trained(source)
-    saved = replace(saved, model=replace(saved.model, pretrained=pretrained))
+    saved = saved_model.with_base(source, config.model.pretrained)
     return pretrained_other(saved, config, shape, mesh)
 
 

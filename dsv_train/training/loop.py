@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -21,20 +20,13 @@ from dsv_train.training.checkpoint.snapshot import Snapshot, describe_data, take
 from dsv_train.training.determinism import deterministic
 from dsv_train.training.loss_guard import check_gap
 from dsv_train.training.memory.memory_checks import check_memory_settings
-from dsv_train.training.previews import (
-    Previews,
-    own_prompts,
-    plan_previews,
-    previews_are_due,
-    write_previews,
-)
+from dsv_train.training.previews import Previews, own_prompts
 from dsv_train.training.run.faults import SkippedSteps, memory_advice, report_held_out
 from dsv_train.training.run.metric_rows import INITIAL_LOSS, origin_of_row, origin_of_start
-from dsv_train.training.run.metrics import Metrics, as_json, open_metrics
+from dsv_train.training.run.metrics import as_json, open_metrics
 from dsv_train.training.run.phases import announcing_compilation, phase
-from dsv_train.training.run.resume_checks import settle_clips
 from dsv_train.training.run.run_folder import claim
-from dsv_train.training.run.settling import follow_cache, trains_weights
+from dsv_train.training.run.settling import follow_cache
 from dsv_train.training.run.speed import Speedometer
 from dsv_train.training.run.start import (
     Start,
@@ -42,6 +34,7 @@ from dsv_train.training.run.start import (
     find_start,
     load_start,
     ready_folder,
+    settle_clips,
 )
 from dsv_train.training.run.stop_coordinator import Watch
 from dsv_train.training.run.traces import traced
@@ -51,16 +44,7 @@ from dsv_train.training.validation import validation_loss
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class _Launch:
-    """What stays the same from the first step of a launch to its last."""
-
-    trainer: Trainer
-    cache: LatentCache
-    start: Start
-    previews: Previews
-    speedometer: Speedometer
+Row = dict[str, float]
 
 
 def train(config: Config, device: torch.device) -> int:
@@ -74,22 +58,23 @@ def train(config: Config, device: torch.device) -> int:
     peers.each(lambda: check_memory_settings(config, device))
     with claim(run_dir, peers), memory_advice(config, mesh), ExitStack() as holds:
         config, start = find_start(config, peers, holds)
-        if start.is_complete(config):
+        done = start.state.get("step", 0)
+        if done >= config.trainer.steps and not start.unfinished_row:
             logger.info(
                 "%s is complete at step %d. Raise trainer.steps, or set another run.dir.",
-                run_dir,
-                start.state["step"],
+                *(run_dir, done),
             )
             return 0
         peers.first(lambda: own_prompts(config))  # A mistake in them shows before the encoding.
-        fits, saved = partial(count_tokens, config), start.continued_data(config)
+        fits = partial(count_tokens, config)
+        saved = start.continued.data if start.continued else None
         patch, validates = config.model.patch, config.validation.every > 0
         cache = prepare(
             config.data, patch=patch, device=device, check=fits, saved=saved, validates=validates
         )
-        settle_clips(config, start.checkpoint, cache, start.resumed, peers)
+        settle_clips(config, start, cache, peers)
         config = follow_cache(config, cache)
-        previews = plan_previews(config, cache, device, peers)
+        previews = Previews(config, cache, device, peers)
         with deterministic(config.trainer.deterministic):
             with phase("Building the model and loading its weights"):
                 trainer = build_trainer(config, mesh, cache)
@@ -97,73 +82,74 @@ def train(config: Config, device: torch.device) -> int:
             peers.first(lambda: ready_folder(config, start))
             holds.close()
             _describe(trainer, cache)
-            launch = _Launch(trainer, cache, start, previews, Speedometer(trainer, cache))
-            exit_code = _run_watched(launch, peers, deadline)
+            exit_code = _run_steps(trainer, cache, start, previews, peers, deadline)
     if exit_code is not None:
         return exit_code
     if config.attention.kind != "dense":
         trainer.attention.stages.log_summary()
-    _say_finished(config)
+    logger.info("Finished. The metrics and checkpoints are in %s.", run_dir)
+    if config.trainer.steps <= config.frozen_steps:
+        logger.warning(
+            "No weight was trained, only the predictors: all %d steps were in the frozen warm-up. "
+            "To train the weights, raise trainer.steps above %d.",
+            *(config.trainer.steps, config.frozen_steps),
+        )
     return 0
 
 
-def _run_watched(launch: _Launch, peers: Peers, deadline: float) -> int | None:
+def _run_steps(
+    trainer: Trainer,
+    cache: LatentCache,
+    start: Start,
+    previews: Previews,
+    peers: Peers,
+    deadline: float,
+) -> int | None:
     """Returns None if the run came to its end, and else the exit code."""
-    trainer, start = launch.trainer, launch.start
-    config, mesh = trainer.config, trainer.mesh
+    config, mesh, data = trainer.config, trainer.mesh, describe_data(cache)
     in_a_row = start.state.get("skipped_in_a_row", 0)
     skipped = SkippedSteps(config.trainer.max_skipped_steps, in_a_row, peers)
+    speedometer, starts_trained = Speedometer(trainer, cache), start.is_trained
+    validated = partial(_validated, trainer, cache, previews)
+
+    def snapshot(row: Row, unfinished: bool = False) -> Snapshot:
+        return take_snapshot(
+            trainer,
+            data=data,
+            skipped_in_a_row=skipped.in_a_row,
+            unfinished_row=as_json(row) if unfinished else None,
+            origin=origin_of_row(as_json(row)),
+            weights_trained=starts_trained or trainer.step > config.frozen_steps,
+        )
+
     with ExitStack() as stack:
         metrics = stack.enter_context(open_metrics(config, trainer.step, mesh.world.rank))
         saver = stack.enter_context(closing(Saver(trainer, before_publishing=metrics.sync)))
         if config.trainer.compile:
             stack.enter_context(announcing_compilation(lambda: trainer.step + 1))
         with Watch(trainer, saver, deadline, stack.close) as watch, memory_advice(config, mesh):
+            steps, before = _batches(trainer, cache), {}
             if start.unfinished_row is not None:
-                metrics.record(_with_validation(launch, start.unfinished_row))
-            _run_steps(launch, metrics, skipped, saver, watch)
+                metrics.record(validated(start.unfinished_row))
+            elif trainer.step == 0 and config.validation.every:
+                metrics.record(before := validated({"step": 0}))
+            while trainer.step < config.trainer.steps:
+                row, batches = _timed_step(trainer, cache, speedometer, steps)
+                if row["step"] == 1 and "val_loss" in before:
+                    row[INITIAL_LOSS] = before["val_loss"]
+                row["skipped"] = int(skipped.note(row, batches))
+                if _is_due(trainer.step, config.validation.every) or previews.are_due(trainer.step):
+                    # Validation can take as long as many steps, and a stop cannot wait for that.
+                    watch.settle(snapshot(row, unfinished=True))
+                    row = validated(row)
+                metrics.record(row)
+                skipped.check(trainer.step)
+                watch.settle(settled := snapshot(row))
+                chosen = trainer.step in (config.trainer.steps, *config.checkpoint.milestones)
+                if chosen or _is_due(trainer.step, config.checkpoint.every):
+                    saver.save(settled)
             saver.wait()
     return watch.exit_code
-
-
-def _run_steps(
-    launch: _Launch, metrics: Metrics, skipped: SkippedSteps, saver: Saver, watch: Watch
-) -> None:
-    trainer, cache = launch.trainer, launch.cache
-    config, data, steps = trainer.config, describe_data(cache), _batches(trainer, cache)
-    # Whether the weights that the run starts with are trained already.
-    was_trained = trains_weights(config, launch.start.checkpoint, step=0)
-
-    def settle(row: dict[str, float], unfinished: bool = False) -> Snapshot:
-        snapshot = take_snapshot(
-            trainer,
-            data=data,
-            skipped_in_a_row=skipped.in_a_row,
-            unfinished_row=as_json(row) if unfinished else None,
-            origin=origin_of_row(as_json(row)),
-            weights_trained=was_trained or trainer.step > config.frozen_steps,
-        )
-        watch.settle(snapshot)
-        return snapshot
-
-    before: dict[str, float] = {}
-    if trainer.step == 0 and config.validation.every:
-        metrics.record_start(before := _with_validation(launch, {"step": 0}))
-    while trainer.step < config.trainer.steps:
-        row, batches = _timed_step(launch, steps)
-        if row["step"] == 1 and "val_loss" in before:
-            row[INITIAL_LOSS] = before["val_loss"]
-        row["skipped"] = int(skipped.note(row, batches))
-        if _is_due(trainer.step, config.validation.every) or previews_are_due(trainer):
-            # Validation can take as long as many steps, and a stop cannot wait for that.
-            settle(row, unfinished=True)
-            row = _with_validation(launch, row)
-        metrics.record(row)
-        skipped.check(trainer.step)
-        snapshot = settle(row)
-        chosen = trainer.step in (config.trainer.steps, *config.checkpoint.milestones)
-        if chosen or _is_due(trainer.step, config.checkpoint.every):
-            saver.save(snapshot)
 
 
 def _batches(trainer: Trainer, cache: LatentCache) -> Iterator[list[Batch]]:
@@ -179,33 +165,34 @@ def _batches(trainer: Trainer, cache: LatentCache) -> Iterator[list[Batch]]:
     return loader.steps(trainer.position)
 
 
-def _with_validation(launch: _Launch, row: dict[str, float]) -> dict[str, float]:
-    trainer, cache, step = launch.trainer, launch.cache, launch.trainer.step
+def _validated(trainer: Trainer, cache: LatentCache, previews: Previews, row: Row) -> Row:
+    """The row with its held-out loss, if that is due. Also makes the videos that are due."""
+    step = trainer.step
     if _is_due(step, trainer.config.validation.every):
         with phase(f"Step {step}: computing the held-out loss"):
             loss = validation_loss(trainer, cache)
         if loss is not None and not math.isfinite(loss) and trainer.mesh.world.rank == 0:
             report_held_out(step, cache, trainer.config.validation.clips)
         row = row if loss is None else row | {"val_loss": loss}
-    if previews_are_due(trainer):
+    if previews.are_due(step):
         figures, seed = as_json(row), trainer.config.run.seed
         origin = origin_of_row(figures) if step else origin_of_start(seed, figures.get("val_loss"))
         with phase(f"Step {step}: sampling the validation videos"):
-            write_previews(trainer, cache, launch.previews, origin)
+            previews.write(trainer, origin)
     return row
 
 
 def _timed_step(
-    launch: _Launch, steps: Iterator[list[Batch]]
-) -> tuple[dict[str, float], list[Batch]]:
-    trainer, start = launch.trainer, time.perf_counter()
+    trainer: Trainer, cache: LatentCache, speedometer: Speedometer, steps: Iterator[list[Batch]]
+) -> tuple[Row, list[Batch]]:
+    start = time.perf_counter()
     batches = next(steps)
     waited = time.perf_counter() - start
-    launch.speedometer.prepare(batches[0])
+    speedometer.prepare(batches[0])
     with traced(trainer):
         start = time.perf_counter()
         # Before the step, so that a stop in the middle of a check loses nothing.
-        guarded = check_gap(trainer, launch.cache)
+        guarded = check_gap(trainer, cache)
         if guarded:
             guarded["guard_seconds"] = time.perf_counter() - start
         row = train_step(trainer, batches) | guarded
@@ -215,7 +202,7 @@ def _timed_step(
         "data_seconds": waited,
         "memory_gb": peak_memory(trainer) / 1e9,
     }
-    return row | launch.speedometer.metrics(row, batches, seconds) | costs, batches
+    return row | speedometer.metrics(row, batches, seconds) | costs, batches
 
 
 def _is_due(step: int, every: int) -> bool:
@@ -242,15 +229,3 @@ def _describe(trainer: Trainer, cache: LatentCache) -> None:
             "%d steps that train the weights.",
             *(frozen, max(0, config.trainer.steps - frozen)),
         )
-
-
-def _say_finished(config: Config) -> None:
-    steps, frozen = config.trainer.steps, config.frozen_steps
-    if steps > frozen:
-        logger.info("Finished. The metrics and checkpoints are in %s.", config.run.dir)
-        return
-    logger.warning(
-        "No weight was trained, only the predictors: all %d steps were in the frozen warm-up. To "
-        "train the weights, raise trainer.steps above %d. The metrics and checkpoints are in %s.",
-        *(steps, frozen, config.run.dir),
-    )

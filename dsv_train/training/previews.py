@@ -4,15 +4,12 @@ import gc
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from functools import cache as remembered
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.configs.schema import Config
 from dsv_train.data import DataConfig, LatentCache
 from dsv_train.data.cache.shards import digest
@@ -31,19 +28,6 @@ logger = logging.getLogger(__name__)
 
 _USUAL_VIDEOS = 2
 _NO_VIDEOS = "validation.videos=0: memory ran out in a validation video, so this should be enough"
-
-
-@dataclass(frozen=True)
-class Previews:
-    config: SampleConfig  # With its defaults filled in.
-    own: list[Request] = field(default_factory=list)  # Of the user's prompts.
-    negative: Tensor | None = None  # The negative prompt's embedding. None: a dropped caption.
-
-
-class _Run(NamedTuple):
-    path: Path
-    config: Config
-    data: dict[str, Any]
 
 
 def own_prompts(config: Config) -> list[tuple[str, str | None]]:
@@ -65,101 +49,104 @@ def own_prompts(config: Config) -> list[tuple[str, str | None]]:
     return list(zip(prompts, images, strict=True))[: validation.videos]
 
 
-def plan_previews(
-    config: Config, cache: LatentCache, device: torch.device, peers: Peers
-) -> Previews:
-    """Call it before the model is built, since the text encoder may be as large."""
-    sample = with_defaults(config.sample, config, cache.description)
-    if not config.validation.makes_videos:
-        return Previews(sample)
-    logger.info("Validation videos use %s.", describe(sample))
-    with phase("Encoding the prompts of the validation videos"):
-        previews = peers.first(lambda: _encode(config, cache, sample, device))
-    if device.type == "cuda":
+class Previews:
+    """Make it before the model is built, since the text encoder may be as large."""
+
+    def __init__(
+        self, config: Config, cache: LatentCache, device: torch.device, peers: Peers
+    ) -> None:
+        self._config, self._cache = config, cache
+        self._sample = sample = with_defaults(config.sample, config, cache.description)
+        # The bucket of the `sample` section's size, or else the largest.
+        asked = sample.frames, sample.height, sample.width
+        self._bucket = max(
+            range(len(cache.sizes)),
+            key=lambda n: (cache.sizes[n] == asked, math.prod(cache.shapes[n])),
+        )
+        if not config.validation.makes_videos:
+            return
+        logger.info("Validation videos use %s.", describe(sample))
+        with phase("Encoding the prompts of the validation videos"):
+            self._own, self._negative = peers.first(lambda: self._encode(device))
         gc.collect()  # So that the encoders leave the GPU before the model comes.
         torch.cuda.empty_cache()
-    return previews
 
+    def are_due(self, step: int) -> bool:
+        validation, is_last = self._config.validation, step == self._config.trainer.steps
+        return validation.makes_videos and (is_last or step % validation.videos_every == 0)
 
-def _encode(
-    config: Config, cache: LatentCache, sample: SampleConfig, device: torch.device
-) -> Previews:
-    run, wanted = _Run(Path(config.run.dir), config, cache.description), own_prompts(config)
-    if not wanted and sample.negative_prompt is None:
-        return Previews(sample)
-    for _, image in wanted:
-        check_image(replace(sample, image=image), run)
-    encoders, bucket = Encoders(DataConfig(), run, device), _bucket(cache, sample)
-    try:
-        texts, negative = encoders.embed([prompt for prompt, _ in wanted], sample.negative_prompt)
-        if any(image for _, image in wanted):
-            encoders.codec()
-    except UserError as error:
-        # A cache is enough to train, so a machine without the encoders still can.
-        logger.warning(
-            "Validation videos will have no negative prompt, and use held-out captions. %s", error
-        )
-        return Previews(sample)
-    own, shape = [], (cache.latent_channels, *cache.shapes[bucket])
-    for n, (prompt, image) in enumerate(wanted):
-        parts = encoders.image_parts(replace(sample, image=image, **cache.sizes[bucket]._asdict()))
-        parts, seed = {kind: x.cpu() for kind, x in parts.items()}, (sample.seed or 0) + n
-        own.append(Request(f"{n}.mp4", prompt, texts[prompt].cpu(), seed, shape, parts))
-    return Previews(sample, own, negative)
-
-
-def _bucket(cache: LatentCache, sample: SampleConfig) -> int:
-    """The one of the `sample` section's size, or else the largest."""
-    asked, sizes = (sample.frames, sample.height, sample.width), cache.sizes
-    return max(range(len(sizes)), key=lambda n: (sizes[n] == asked, math.prod(cache.shapes[n])))
-
-
-def previews_are_due(trainer: Trainer) -> bool:
-    validation = trainer.config.validation
-    chosen = trainer.step % validation.videos_every == 0
-    return validation.makes_videos and (chosen or trainer.step == trainer.config.trainer.steps)
-
-
-def write_previews(trainer: Trainer, cache: LatentCache, previews: Previews, origin: str) -> None:
-    """With the training weights. A missing VAE or a full disk costs the videos, not the run."""
-    config, mesh, sample = trainer.config, trainer.mesh, previews.config
-    folder = Path(config.run.dir) / "validation" / f"step_{trainer.step:08d}"
-    codec = remembered(lambda: cache.codec(mesh.device))
-    requests = previews.own or _held_out(trainer, cache, sample)
-    # A pass that fails half-way leaves the other ranks in a collective, so the run cannot go on.
-    with memory_advice(config, mesh, _NO_VIDEOS), torch.compiler.set_stance("force_eager"):
-        try:
-            other = pretrained_other(config, config, cache, mesh) if config.model.expert else None
-        except UserError as error:
-            logger.warning("Validation videos need both experts, and are left out. %s", error)
-            return
-        made = sample_latents(trainer, requests, sample, previews.negative, other=other)
-        for request, latents in made:
+    def write(self, trainer: Trainer, origin: str) -> None:
+        """With the training weights. A missing VAE or a full disk costs the videos, not the run."""
+        config, cache, sample, mesh = self._config, self._cache, self._sample, trainer.mesh
+        folder = Path(config.run.dir) / "validation" / f"step_{trainer.step:08d}"
+        codec = remembered(lambda: cache.codec(mesh.device))
+        requests = self._own or self._held_out()
+        # A pass that fails half-way leaves the other ranks in a collective, so the run must end.
+        with memory_advice(config, mesh, _NO_VIDEOS), torch.compiler.set_stance("force_eager"):
             try:
-                if not latents.isfinite().all():
-                    raise ValueError("its values are not finite")
-                frames, fps = codec().decode(latents)[0].cpu().numpy(), sample.fps or cache.fps
-                settings = digest(origin, sample)
-                add_video(folder / request.name, frames, fps, request.prompt, settings, origin)
-            except Exception as error:
-                logger.warning(
-                    "Step %d: a validation video could not be made (%s). validation.videos=0 "
-                    "turns them off.",
-                    *(trainer.step, error),
+                other = (
+                    pretrained_other(config, config, cache, mesh) if config.model.expert else None
                 )
-    del other, made
-    gc.collect()  # So that the other expert leaves the GPU before the next step.
-    mesh.world.barrier()
+            except UserError as error:
+                logger.warning("Validation videos need both experts, and are left out. %s", error)
+                return
+            made = sample_latents(trainer, requests, sample, self._negative, other=other)
+            for request, latents in made:
+                try:
+                    if not latents.isfinite().all():
+                        raise ValueError("its values are not finite")
+                    frames, fps = codec().decode(latents)[0].cpu().numpy(), sample.fps or cache.fps
+                    settings = digest(origin, sample)
+                    add_video(folder / request.name, frames, fps, request.prompt, settings, origin)
+                except Exception as error:
+                    logger.warning(
+                        "Step %d: a validation video could not be made (%s). validation.videos=0 "
+                        "turns them off.",
+                        *(trainer.step, error),
+                    )
+        del other, made
+        gc.collect()  # So that the other expert leaves the GPU before the next step.
+        mesh.world.barrier()
 
+    def _encode(self, device: torch.device) -> tuple[list[Request], Tensor | None]:
+        """The requests of the user's prompts, and the negative prompt's embedding."""
+        config, cache, negative_prompt = self._config, self._cache, self._sample.negative_prompt
+        wanted = own_prompts(config)
+        if not wanted and negative_prompt is None:
+            return [], None
+        for _, image in wanted:
+            check_image(image, Path(config.run.dir), config, cache.description)
+        encoders = Encoders(DataConfig(), cache.description, device)
+        try:
+            texts, negative = encoders.embed([prompt for prompt, _ in wanted], negative_prompt)
+            if any(image for _, image in wanted):
+                encoders.codec()
+        except UserError as error:
+            # A cache is enough to train, so a machine without the encoders still can.
+            logger.warning(
+                "Validation videos will have no negative prompt, and use held-out captions. %s",
+                error,
+            )
+            return [], None
+        own = []
+        for n, (prompt, image) in enumerate(wanted):
+            parts = encoders.image_parts(image, cache.sizes[self._bucket])
+            own.append(self._request(n, prompt, texts[prompt], self._bucket, parts))
+        return own, negative
 
-def _held_out(trainer: Trainer, cache: LatentCache, sample: SampleConfig) -> list[Request]:
-    clips = cache.validation_clips if cache.num_validation else cache.train_clips
-    usual, seed = _bucket(cache, sample), sample.seed or 0
-    requests = []
-    for n, clip in enumerate(clips[: trainer.config.validation.videos or _USUAL_VIDEOS].tolist()):
-        # An image-to-video model continues the clip's own first frame, at that clip's size.
-        parts = cache.image_parts(clip)
-        shape = (cache.latent_channels, *cache.shapes[cache.buckets[clip] if parts else usual])
-        prompt = cache.caption(clip)
-        requests.append(Request(f"{n}.mp4", prompt, cache.text(clip), seed + n, shape, parts))
-    return requests
+    def _held_out(self) -> list[Request]:
+        cache, requests = self._cache, []
+        clips = cache.validation_clips if cache.num_validation else cache.train_clips
+        for n, clip in enumerate(clips[: self._config.validation.videos or _USUAL_VIDEOS].tolist()):
+            # An image-to-video model continues the clip's own first frame, at that clip's size.
+            parts = cache.image_parts(clip)
+            bucket = cache.buckets[clip] if parts else self._bucket
+            requests.append(self._request(n, cache.caption(clip), cache.text(clip), bucket, parts))
+        return requests
+
+    def _request(
+        self, n: int, prompt: str, text: Tensor, bucket: int, parts: dict[str, Tensor]
+    ) -> Request:
+        shape = self._cache.latent_channels, *self._cache.shapes[bucket]
+        parts, seed = {kind: x.cpu() for kind, x in parts.items()}, (self._sample.seed or 0) + n
+        return Request(f"{n}.mp4", prompt, text.cpu(), seed, shape, parts)

@@ -16,12 +16,12 @@ from dsv_train.configs.training_config import TrainerConfig
 from dsv_train.data import Batch, DataConfig, LatentCache
 from dsv_train.data.cache.shards import digest
 from dsv_train.data.cache.standalone import open_for_run
+from dsv_train.data.data_config import Size
 from dsv_train.data.encoders.codec import check_sizes, latent_shape
 from dsv_train.data.loader import probe_batches
 from dsv_train.errors import UserError
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.peers import ALONE, Peers
-from dsv_train.sampling.conditions import sampled_size
 from dsv_train.sparsity.attention_config import AttentionConfig
 from dsv_train.sparsity.schedule import NO_LIMIT
 from dsv_train.training.checkpoint import Checkpoint, open_checkpoint
@@ -106,6 +106,11 @@ def saved_stages(source: Source) -> Stages:
     return stages
 
 
+def sampled_size(config: SampleConfig, source: Source) -> Size:
+    largest = Size(*max(source.data["buckets"], key=math.prod))
+    return Size(*(getattr(config, key) or value for key, value in largest._asdict().items()))
+
+
 def sampled_shape(config: SampleConfig, source: Source) -> SampledShape:
     codec, model, size = source.data["codec"], source.config.model, sampled_size(config, source)
     try:
@@ -134,8 +139,7 @@ def load_trained(
     saved = source.config
     check_frozen_base(config.trainer, saved.model)
     if saved.model.pretrained not in (None, str(source.path)):
-        pretrained = config.model.pretrained or where_trained(source)
-        saved = replace(saved, model=replace(saved.model, pretrained=pretrained))
+        saved = with_base(source, config.model.pretrained)
     attention = sampling_attention(config.attention, saved.attention)
     runner = build_for_sampling(replace(saved, attention=attention), config, shape, mesh)
     take_base(runner.model, source)
@@ -170,11 +174,13 @@ def build_for_sampling(saved: Config, asked: Config, shape: DataShape, mesh: Mes
     return build_runner(ours, mesh, shape, backward=False)
 
 
-def where_trained(source: Source) -> str | None:
-    """The saved model.pretrained may be relative to another working directory."""
+def with_base(source: Source, asked: str | None) -> Config:
+    """Its config, with model.pretrained as asked for, or else where it was in training."""
+    # The saved name may be relative to another working directory.
     folder = source.state.get("pretrained", {}).get("folder")
     named = source.state["config"]["model"].get("pretrained")
-    return folder if folder and Path(folder).is_dir() else named
+    pretrained = asked or (folder if folder and Path(folder).is_dir() else named)
+    return replace(source.config, model=replace(source.config.model, pretrained=pretrained))
 
 
 def sampling_attention(asked: AttentionConfig, trained: AttentionConfig) -> AttentionConfig:

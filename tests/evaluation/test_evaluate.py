@@ -13,8 +13,8 @@ from dsv_train.data.builtin import builtin_folder
 from dsv_train.data.h264 import write_video
 from dsv_train.errors import UserError
 from dsv_train.evaluation import scored_clips
+from dsv_train.sampling.ownership import mixes_settings, plain_name
 from dsv_train.sampling.sample_folder import list_videos
-from dsv_train.sampling.videos import plain_name
 from dsv_train.training.run.run_folder import write_config
 from tests.evaluation.test_fvd import reference_distance, save_stand_in_i3d
 
@@ -121,7 +121,7 @@ def test_samples_of_two_checkpoints_in_one_folder_draw_a_warning(tmp_path):
 
     for prompt, seed in ("a cat", 0), ("a cat", 1), ("a dog", 0):
         add(prompt, seed, "step 50")
-    assert not scored_clips.mixes_settings(read_dataset(tmp_path))
+    assert not mixes_settings(read_dataset(tmp_path))
     add("a dog", 2, "step 100")
     folders = f"evaluate.samples={tmp_path}", f"evaluate.reference={tmp_path}"
     assert "more than one checkpoint" in run(tmp_path, *OWN_EXTRACTOR, *folders)["warnings"][0]

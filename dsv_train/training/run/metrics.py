@@ -26,11 +26,6 @@ from dsv_train.training.run.wandb_log import wandb_log
 
 logger = logging.getLogger(__name__)
 
-# The keys that differ between two runs that computed the same.
-TIMINGS = (
-    *("tokens_per_second", "step_seconds", "data_seconds", "guard_seconds", "memory_gb"),
-    *("mfu", "speedup"),
-)
 Record = Callable[[dict[str, float]], None]
 _SECONDS_BETWEEN_LINES = 10
 _HEAD_KEY = re.compile(r"block_(\d+)/head_(\d+)/sparsity")
@@ -38,7 +33,6 @@ _HEAD_KEY = re.compile(r"block_(\d+)/head_(\d+)/sparsity")
 
 class Metrics(NamedTuple):
     record: Record
-    record_start: Record  # Step 0, for the dashboards. The file has a row only for a trained step.
     sync: Callable[[], None]  # Puts all rows so far on the disk, or raises OSError.
 
 
@@ -46,7 +40,7 @@ class Metrics(NamedTuple):
 def open_metrics(config: Config, done: int, rank: int) -> Iterator[Metrics]:
     """For a run that has `done` steps behind it. Only the first rank writes anything."""
     if rank:
-        yield Metrics(lambda row: None, lambda row: None, lambda: None)
+        yield Metrics(lambda row: None, lambda: None)
         return
     run_dir = Path(config.run.dir)
     with writing_to("run.dir", run_dir):
@@ -62,18 +56,16 @@ def open_metrics(config: Config, done: int, rank: int) -> Iterator[Metrics]:
     ):
         rows = _Rows(file)
 
-        def to_dashboards(row: dict[str, float]) -> None:
+        def record(row: dict[str, float]) -> None:
+            if row["step"]:  # Only the dashboards show the held-out loss before training as a step.
+                rows.append(row)
+                to_screen(row)
             numbers, heads = split_heads(row)
             numbers.pop(INITIAL_LOSS, None)
             to_tensorboard(numbers)
             to_wandb(numbers, heads)
 
-        def record(row: dict[str, float]) -> None:
-            rows.append(row)
-            to_dashboards(row)
-            to_screen(row)
-
-        yield Metrics(record, to_dashboards, rows.sync)
+        yield Metrics(record, rows.sync)
 
 
 def as_json(row: dict[str, float]) -> dict[str, float | None]:

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 from dsv_train.configs.schema import Config
 from dsv_train.data import LatentCache
-from dsv_train.data.cache import run_split
 from dsv_train.data.cache.cache_keys import Recipe
 from dsv_train.data.cache.inventory import list_clips
-from dsv_train.data.cache.latent_cache import Split
 from dsv_train.data.cache.standalone import (
     ROW_OPTIONS,
     open_for_run,
@@ -22,9 +20,8 @@ from dsv_train.data.cache.standalone import (
     stored_settings,
     without_shares,
 )
-from dsv_train.errors import UserError, writing_to
+from dsv_train.errors import UserError
 from dsv_train.models.pretrained import Pretrained
-from dsv_train.peers import Peers
 from dsv_train.sampling.defaults import with_defaults
 from dsv_train.training.checkpoint import Checkpoint
 
@@ -98,32 +95,6 @@ def check_start(config: Config, checkpoint: Checkpoint) -> None:
             f"it counts the {checkpoint.step} steps of {checkpoint.path} too. Raise it."
         )
     logger.info("Differences from %s:\n%s", checkpoint.path, _listed(changes))
-
-
-def settle_clips(
-    config: Config, checkpoint: Checkpoint | None, cache: LatentCache, resumed: bool, peers: Peers
-) -> None:
-    """Give `cache` the run's own split, check it against the checkpoint, and record the split."""
-    run_dir, history = Path(config.run.dir), None
-
-    def continued_split() -> Split | None:
-        nonlocal history
-        if checkpoint is not None and (resumed or config.checkpoint.carry == "all"):
-            history = run_split.read_history(checkpoint.run_dir, cache, checkpoint.data)
-        return None if history is None else run_split.continued_split(cache, history)
-
-    def check_and_record() -> None:
-        if checkpoint is not None:
-            check_cache(config, checkpoint, cache, resumed)
-        with writing_to("run.dir", run_dir):
-            run_split.write_history(run_dir, cache, history)
-        if cache.folder.resolve().is_relative_to(run_dir.resolve()):  # Not a shared cache.
-            with suppress(OSError):  # The cache may be read-only, and the run does not need this.
-                cache.publish_split()
-
-    if (split := peers.first(continued_split)) is not None:
-        cache.use_split(split)
-    peers.first(check_and_record)
 
 
 def check_cache(config: Config, checkpoint: Checkpoint, cache: LatentCache, resumed: bool) -> None:

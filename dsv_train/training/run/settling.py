@@ -39,21 +39,14 @@ def follow_cache(config: Config, cache: LatentCache) -> Config:
     return replace(config, objective=replace(config.objective, shift=shift))
 
 
-def trains_weights(config: Config, start: Checkpoint | None, step: int) -> bool:
-    """Whether the weights at this step differ from the initial or pretrained ones."""
-    if start is None:  # Then checkpoint.start_from can only name a LoRA.
-        return step > config.frozen_steps or config.checkpoint.start_from is not None
-    return step > config.frozen_steps or start.has_trained_weights
-
-
-def check_lora_trains(config: Config, start: Checkpoint | None) -> None:
+def check_lora_trains(config: Config, starts_trained: bool) -> None:
     steps, rank = config.trainer.steps, config.model.lora_rank
     if config.model.lora_layers and not rank:
         raise UserError(
             "model.lora_layers chooses the layers of a LoRA, and model.lora_rank=0 trains all "
             "weights. Set a rank, as in model.lora_rank=32, or leave the layers out."
         )
-    if rank and not trains_weights(config, start, steps):
+    if rank and steps <= config.frozen_steps and not starts_trained:
         raise UserError(
             f"model.lora_rank={rank} asks for a LoRA, but no weight would be trained: all "
             f"trainer.steps={steps} are in the frozen warm-up of attention.warmup_steps="

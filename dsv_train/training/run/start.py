@@ -1,7 +1,7 @@
 """Where a run starts: at its own newest valid checkpoint, another run's, a LoRA, or nothing."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +9,8 @@ from typing import Any
 
 from dsv_train.configs.saved_settings import CONFIG
 from dsv_train.configs.schema import Config
+from dsv_train.data.cache import run_split
+from dsv_train.data.cache.latent_cache import LatentCache, Split
 from dsv_train.errors import UserError, writing_to
 from dsv_train.peers import Peers, world_size
 from dsv_train.training.checkpoint import Checkpoint, folders, list_checkpoints, open_checkpoint
@@ -37,6 +39,7 @@ _WEIGHT_PARTS = {"weights": "model", "ema": "ema"}
 class Start:
     checkpoint: Checkpoint | None = None
     resumed: bool = False  # Whether the checkpoint is the run's own.
+    continued: Checkpoint | None = None  # The same one, if the run goes on counting its steps.
     unfinished_row: dict[str, float] | None = None  # Of a step whose validation was cut short.
     lora: Path | None = None  # A file to start from, in place of a checkpoint.
 
@@ -45,13 +48,10 @@ class Start:
         """Of the run's own checkpoint, if it has one."""
         return self.checkpoint.state if self.checkpoint and self.resumed else {}
 
-    def continued_data(self, config: Config) -> dict[str, Any] | None:
-        """The checkpoint's description of its data, if this run continues on the same clips."""
-        continues = self.resumed or config.checkpoint.carry == "all"
-        return self.checkpoint.data if self.checkpoint and continues else None
-
-    def is_complete(self, config: Config) -> bool:
-        return self.state.get("step", 0) >= config.trainer.steps and not self.unfinished_row
+    @property
+    def is_trained(self) -> bool:
+        """Whether the first weights differ from the initial or pretrained ones."""
+        return self.checkpoint.has_trained_weights if self.checkpoint else self.lora is not None
 
 
 def check_keys(config: Config) -> None:
@@ -89,12 +89,11 @@ def find_start(config: Config, peers: Peers, holds: ExitStack) -> tuple[Config, 
     elif start.resumed and checkpoint is not None and checkpoint.config.checkpoint.start_from:
         # The same command must resume a run whose rank its LoRA has raised.
         config = with_rank(config, checkpoint.config.model.lora_rank)
-    continues = start.resumed or config.checkpoint.carry == "all"
-    config = follow_checkpoint(config, checkpoint if continues else None)
+    config = follow_checkpoint(config, start.continued)
     if checkpoint is not None:
         check = changes.check_resume if start.resumed else changes.check_start
         peers.first(lambda: check(config, checkpoint))
-    check_lora_trains(config, checkpoint)
+    check_lora_trains(config, start.is_trained)
     return config, start
 
 
@@ -105,8 +104,8 @@ def _own_start(config: Config, peers: Peers) -> Start:
         logger.info("checkpoint.start_from is ignored, as run.dir has checkpoints of its own.")
     row = own.state["unfinished_row"]
     if row is None or peers.first(lambda: last_step(run_dir / METRICS)) >= own.step:
-        return Start(own, resumed=True)
-    return Start(own, True, {key: float("nan") if x is None else x for key, x in row.items()})
+        return Start(own, resumed=True, continued=own)
+    return Start(own, True, own, {key: float("nan") if x is None else x for key, x in row.items()})
 
 
 def _other_start(config: Config, peers: Peers, holds: ExitStack) -> Start:
@@ -123,7 +122,32 @@ def _other_start(config: Config, peers: Peers, holds: ExitStack) -> Start:
     part = _WEIGHT_PARTS.get(config.checkpoint.carry)
     parts = PARTS if part is None else (part, "predictors", "fixed")
     refusal = f"checkpoint.start_from={source} cannot be used."
-    return Start(open_saved(source, refusal, holds, parts, peers))
+    checkpoint = open_saved(source, refusal, holds, parts, peers)
+    return Start(checkpoint, continued=checkpoint if part is None else None)
+
+
+def settle_clips(config: Config, start: Start, cache: LatentCache, peers: Peers) -> None:
+    """Give `cache` the run's own split, check it against the checkpoint, and record the split."""
+    run_dir, history = Path(config.run.dir), None
+
+    def continued_split() -> Split | None:
+        nonlocal history
+        if start.continued:
+            history = run_split.read_history(start.continued.run_dir, cache, start.continued.data)
+        return None if history is None else run_split.continued_split(cache, history)
+
+    def check_and_record() -> None:
+        if start.checkpoint:
+            changes.check_cache(config, start.checkpoint, cache, start.resumed)
+        with writing_to("run.dir", run_dir):
+            run_split.write_history(run_dir, cache, history)
+        if cache.folder.resolve().is_relative_to(run_dir.resolve()):  # Not a shared cache.
+            with suppress(OSError):  # The cache may be read-only, and the run does not need this.
+                cache.publish_split()
+
+    if (split := peers.first(continued_split)) is not None:
+        cache.use_split(split)
+    peers.first(check_and_record)
 
 
 def load_start(trainer: Trainer, start: Start) -> None:
@@ -133,7 +157,7 @@ def load_start(trainer: Trainer, start: Start) -> None:
     if start.checkpoint is None:
         return
     carry, path = trainer.config.checkpoint.carry, start.checkpoint.path
-    if start.resumed or carry == "all":
+    if start.continued:
         restore(trainer, start.checkpoint)
     else:
         take_weights(trainer, start.checkpoint, _WEIGHT_PARTS[carry])
@@ -145,7 +169,7 @@ def load_start(trainer: Trainer, start: Start) -> None:
 
 def ready_folder(config: Config, start: Start) -> None:
     """For the first rank, once nothing can refuse the run any more."""
-    run_dir, checkpoint = Path(config.run.dir), start.checkpoint
+    run_dir, checkpoint = Path(config.run.dir), start.continued
     with writing_to("run.dir", run_dir):
         folders.clear_drafts(run_dir)
         replaced = [CONFIG] if has_other_config(config, start.resumed) else []
@@ -153,13 +177,11 @@ def ready_folder(config: Config, start: Start) -> None:
             replaced += WANDB_ID, TENSORBOARD  # Or the new curves would overlay the old ones.
         keep_earlier(run_dir, start.state.get("step", 0), replaced)
         write_config(config)
-        if checkpoint is None:
-            return
-        if start.resumed:
+        if checkpoint and start.resumed:
             mark_milestones(run_dir, config.checkpoint)
             # Those after the newest valid one are damaged.
             for path in list_checkpoints(run_dir):
                 if path > checkpoint.path:
                     logger.warning("Moved %s to %s.", path, folders.set_aside(run_dir, path))
-        elif config.checkpoint.carry == "all":
+        elif checkpoint:
             copy_rows(checkpoint.run_dir / METRICS, run_dir / METRICS, checkpoint.step)

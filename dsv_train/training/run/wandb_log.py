@@ -52,52 +52,39 @@ def wandb_log(config: Config) -> Iterator[Callable[[Row, np.ndarray | None], Non
 
 
 def _send(config: Config, rows: SimpleQueue[Entry | None]) -> None:
-    try:
-        run, media = _open_run(config), _Media(config)
-        # wandb drops rows whose own step goes backwards, as it does after a resume.
-        run.define_metric("*", step_metric="step")
-        failed = False
-        for row, heads in iter(rows.get, None):
-            try:
-                run.log(row | media.of_step(int(row["step"]), heads))
-            except Exception as error:
-                if not failed:
-                    logger.warning("wandb refused step %d: %s. %s", row["step"], error, _GOES_ON)
-                failed = True
-        run.finish()
-    except Exception as error:
-        logger.warning("wandb failed: %s. %s", error, _GOES_ON)
+    gap = max(_LEAST_STEPS_BETWEEN_HEAT_MAPS, config.trainer.steps / _MOST_HEAT_MAPS)
+    last_heat_map, reported = -math.inf, set()
 
+    @contextmanager
+    def warning_once(failure: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if failure not in reported:
+                logger.warning("%s: %s. %s", failure, error, _GOES_ON)
+            reported.add(failure)
 
-class _Media:
-    """The heat map and the videos. If they fail, the step's numbers are still logged."""
-
-    def __init__(self, config: Config) -> None:
-        self._videos = Path(config.run.dir) / "validation"
-        self._gap = max(_LEAST_STEPS_BETWEEN_HEAT_MAPS, config.trainer.steps / _MOST_HEAT_MAPS)
-        self._last_heat_map = -math.inf
-        self._failed = False
-
-    def of_step(self, step: int, heads: np.ndarray | None) -> dict[str, Any]:
+    with warning_once("wandb failed"):
         import wandb
 
-        media, folder = {}, self._videos / f"step_{step:08d}"
-        try:
-            if heads is not None and step >= self._last_heat_map + self._gap:
-                self._last_heat_map = step
-                media["sparsity_by_head"] = wandb.Image(_heat_map(step, heads))
-            if captions := read_manifest(folder):
-                media["validation_videos"] = [
-                    wandb.Video(str(folder / name), caption=caption, format="mp4")
-                    for name, caption in captions.items()
-                ]
-        except Exception as error:
-            if not self._failed:
-                logger.warning(
-                    "A picture or video of step %d was not sent to wandb: %s.", step, error
-                )
-            self._failed = True
-        return media
+        run = _open_run(config)
+        # wandb drops rows whose own step goes backwards, as it does after a resume.
+        run.define_metric("*", step_metric="step")
+        for row, heads in iter(rows.get, None):
+            step, media = int(row["step"]), {}
+            folder = Path(config.run.dir) / "validation" / f"step_{step:08d}"
+            with warning_once("A picture or video was not sent to wandb"):
+                if heads is not None and step >= last_heat_map + gap:
+                    last_heat_map = step
+                    media["sparsity_by_head"] = wandb.Image(_heat_map(step, heads))
+                if captions := read_manifest(folder):
+                    media["validation_videos"] = [
+                        wandb.Video(str(folder / name), caption=caption, format="mp4")
+                        for name, caption in captions.items()
+                    ]
+            with warning_once("wandb refused a step"):
+                run.log(row | media)
+        run.finish()
 
 
 def _heat_map(step: int, heads: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from dsv_train.configs.load import load_config
 from dsv_train.training.checkpoint import list_checkpoints, open_checkpoint
 from dsv_train.training.loop import train
-from dsv_train.training.run.metrics import TIMINGS
+from scripts.soak import TIMINGS
 
 STEPS, FIRST_SPARSE_STEP = 7, 4
 SMALL_RUN = [
