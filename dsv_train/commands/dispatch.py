@@ -46,7 +46,7 @@ def dispatch(command: str, words: Sequence[str]) -> None:
         _sweep(command, line)
     elif command in _ON_ALL_RANKS and ranks > 1:
         _run_on_all_ranks(command, line, ranks)
-    elif is_first:  # Under torchrun, one process does all of any other command.
+    elif is_first or command in _ON_ALL_RANKS:  # One process does all of any other command.
         config = config_of(line, command, ranks)
         _import_command(command).run(config)
 

@@ -1,6 +1,7 @@
 """The Fréchet distance between two sets of clips. On I3D's logits, it is FVD."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,16 +33,10 @@ def extract(batches: Iterable[Tensor], extractors: Mapping[str, Extractor]) -> d
 
 def frechet_distance(real: Tensor, generated: Tensor) -> float:
     """Between Gaussians fitted to these features, [clips, features] each."""
-    metric = FrechetInceptionDistance(feature=_Extracted(real.shape[1]))
+    network: Any = nn.Identity()  # torchmetrics expects one, but these are features already.
+    network.num_features = real.shape[1]
+    metric = FrechetInceptionDistance(feature=network)
     metric.update(real, real=True)
     metric.update(generated, real=False)
     # Rounding takes the distance between equal sets just below zero.
     return max(0.0, metric.compute().item())
-
-
-class _Extracted(nn.Identity):
-    """Takes the place of the network that torchmetrics expects."""
-
-    def __init__(self, num_features: int) -> None:
-        super().__init__()
-        self.num_features = num_features

@@ -17,11 +17,12 @@ from dsv_train.training.run.metric_rows import INITIAL_LOSS
 
 Style = Callable[[Axes], None]
 _MOST_MARKERS = 40
+_NO_STEPS = "No step has been recorded yet."
 _UNITS = (("Days", 86_400), ("Hours", 3600), ("Minutes", 60), ("Seconds", 1))
 
 
 class Line(NamedTuple):
-    colour: str
+    run: Run
     x: np.ndarray
     y: np.ndarray
 
@@ -46,61 +47,53 @@ def as_svg(figure: Figure, dpi: int = 100) -> str:
 
 
 def loss_panels(runs: list[Run]) -> list[Panel]:
-    window = _window(runs)
-    unit = _time_unit(runs)
-    panels = []
+    window, panels = _window(runs), []
+    longest = max(run.history.curves["seconds"].max(initial=0) for run in runs)
+    unit, seconds = next((unit for unit in _UNITS if longest >= 3 * unit[1]), _UNITS[-1])
+    means = f"Each point is the mean of about {window:,} steps." if window > 1 else ""
+    clock = "The clock leaves out validation and restarts."
     for key, title, steps, caption, absent in (
-        ("loss", "Training loss", window, _means_of(window), "No step has been recorded yet."),
+        ("loss", "Training loss", window, means, _NO_STEPS),
         ("val_loss", "Held-out loss", 1, "At fixed noise and timesteps.", "No validation has run."),
     ):
-        by_step = _lines(runs, "step", key, steps)
-        by_time = [
-            line._replace(x=line.x / unit[1]) for line in _lines(runs, "seconds", key, steps)
-        ]
-        clock = "The clock leaves out validation and restarts."
+        by_step = _lines(runs, key, steps)
+        by_time = [Line(run, x / seconds, y) for run, x, y in _lines(runs, key, steps, "seconds")]
         panels += [
             _chart(f"{title} against steps", caption, absent, by_step, _log_if_wide),
-            _chart(f"{title} against time", clock, absent, by_time, _log_if_wide, unit[0]),
+            _chart(f"{title} against time", clock, absent, by_time, _log_if_wide, unit),
         ]
     return panels
 
 
 def optimizer_panels(runs: list[Run]) -> list[Panel]:
-    window, absent = _window(runs), "No step has been recorded yet."
     # Short windows, so that the end of the warm-up and a spike of the norm still show.
-    rates, norms = (_lines(runs, "step", key, math.ceil(window / 8)) for key in ("lr", "grad_norm"))
+    rates, norms = (_lines(runs, key, math.ceil(_window(runs) / 8)) for key in ("lr", "grad_norm"))
     return [
-        _chart("Learning rate", "", absent, rates, _from_zero),
-        _chart("Gradient norm", "Before clipping.", absent, norms, _log_if_wide),
+        _chart("Learning rate", "", _NO_STEPS, rates, _from_zero),
+        _chart("Gradient norm", "Before clipping.", _NO_STEPS, norms, _log_if_wide),
     ]
 
 
 def sparsity_panels(runs: list[Run]) -> list[Panel]:
-    window = _window(runs)
-    last_step = max(run.history.last_step for run in runs)
+    skipped = _lines(runs, "sparsity", math.ceil(_window(runs) / 8))
     no_predictors = "Only attention=dsv and dsv_paper have predictors and a profile."
-    gaps, losses = _lines(runs, "step", "loss_gap", 1), _block_means(runs, "predictor_loss")
     return [
-        _chart(
-            "Keys skipped",
-            "The mean over all blocks.",
-            "No step has been recorded yet.",
-            _lines(runs, "step", "sparsity", math.ceil(window / 8)),
-            _share,
-        ),
+        _chart("Keys skipped", "The mean over all blocks.", _NO_STEPS, skipped, _share),
         _chart(
             "Loss gap",
             "Sparse over dense loss on the same clips, minus 1. Dashed: attention.tolerance.",
             "The loss guard measures it once a block is sparse.",
-            gaps,
-            partial(_with_limits, runs, gaps, "tolerance", partial(_gap, last_step)),
+            _lines(runs, "loss_gap", 1),
+            partial(_gap, max(run.history.last_step for run in runs)),
+            dashed="tolerance",
         ),
         _chart(
             "Predictor loss",
             "The mean over the blocks. Dashed: attention.threshold.",
             no_predictors,
-            losses,
-            partial(_with_limits, runs, losses, "threshold", _log_if_wide),
+            _block_means(runs, "predictor_loss"),
+            _log_if_wide,
+            dashed="threshold",
         ),
         _chart(
             "Kept mass",
@@ -126,27 +119,18 @@ def _window(runs: list[Run]) -> int:
     return max(1, round(math.sqrt(max(run.history.last_step for run in runs)) / 2))
 
 
-def _means_of(window: int) -> str:
-    return f"Each point is the mean of about {window:,} steps." if window > 1 else ""
-
-
-def _time_unit(runs: list[Run]) -> tuple[str, int]:
-    longest = max(run.history.curves["seconds"].max(initial=0) for run in runs)
-    return next((unit for unit in _UNITS if longest >= 3 * unit[1]), _UNITS[-1])
-
-
-def _lines(runs: list[Run], x: str, y: str, window: int) -> list[Line]:
+def _lines(runs: list[Run], y: str, window: int, x: str = "step") -> list[Line]:
     lines = []
     for run in runs:
         points = window_means(run.history.curves[x], run.history.curves[y], window)
         initial = run.history.measured(INITIAL_LOSS) if y == "val_loss" else np.empty(0)
-        lines.append(Line(run.colour, np.r_[0 * initial, points[0]], np.r_[initial, points[1]]))
+        lines.append(Line(run, np.r_[0 * initial, points[0]], np.r_[initial, points[1]]))
     return [line for line in lines if len(line.x)]
 
 
 def _block_means(runs: list[Run], key: str) -> list[Line]:
-    tables = [(run.colour, run.history.tables.get(key)) for run in runs]
-    return [Line(colour, table.steps, table.values.mean(1)) for colour, table in tables if table]
+    tables = [(run, run.history.tables.get(key)) for run in runs]
+    return [Line(run, table.steps, table.values.mean(1)) for run, table in tables if table]
 
 
 def _chart(
@@ -156,13 +140,18 @@ def _chart(
     lines: list[Line],
     style: Style,
     time_unit: str | None = None,
+    dashed: str | None = None,
 ) -> Panel:
+    """dashed: the `attention` key whose value is drawn as a line for each run."""
     if not lines:
         return Panel(title, absent)
     figure, axes = new_chart()
-    for colour, x, y in lines:
+    for run, x, y in lines:
         marker = "o" if len(x) <= _MOST_MARKERS else ""
-        axes.plot(x, y, color=colour, linewidth=1.3, marker=marker, markersize=3)
+        axes.plot(x, y, color=run.colour, linewidth=1.3, marker=marker, markersize=3)
+        if dashed and run.config:
+            limit = getattr(run.config.attention, dashed)
+            axes.axhline(limit, color=run.colour, linestyle="--", linewidth=0.8)
     if time_unit:
         axes.set_xlabel(time_unit)
     else:
@@ -172,15 +161,6 @@ def _chart(
     axes.spines[["top", "right"]].set_visible(False)
     style(axes)
     return Panel(title, caption, as_svg(figure))
-
-
-def _with_limits(runs: list[Run], lines: list[Line], key: str, style: Style, axes: Axes) -> None:
-    """Dash each drawn run's `attention.<key>`."""
-    for run in runs:
-        if run.config and any(line.colour == run.colour for line in lines):
-            limit = getattr(run.config.attention, key)
-            axes.axhline(limit, color=run.colour, linestyle="--", linewidth=0.8)
-    style(axes)
 
 
 def _log_if_wide(axes: Axes) -> None:

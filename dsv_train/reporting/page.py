@@ -18,9 +18,9 @@ from dsv_train.reporting.heat_maps import heat_map_panels
 from dsv_train.reporting.overlays import overlay_panels
 from dsv_train.reporting.panels import Panel
 from dsv_train.reporting.query import view_query
-from dsv_train.reporting.runs import Run, differences, summary
+from dsv_train.reporting.runs import Run
 from dsv_train.reporting.samples import sample_panels, validation_panels
-from dsv_train.reporting.score_rows import score_rows
+from dsv_train.reporting.summary import differences, summary
 from dsv_train.reporting.template import PAGE
 from dsv_train.training.run.phases import phase
 
@@ -56,7 +56,7 @@ def render(runs: list[Run], config: ReportConfig) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     return environment.from_string(PAGE).render(
         runs=runs,
-        summary=summary(runs) | score_rows(runs),
+        summary=summary(runs),
         differences=differences(runs),
         sections=sections,
         version=__version__,

@@ -1,15 +1,17 @@
-"""From noise to latents, with classifier-free guidance."""
+"""From noise to latents, with classifier-free guidance and diffusers' schedulers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dsv_train.configs.command_configs import SampleConfig
 from dsv_train.models.layout import TokenLayout
-from dsv_train.sampling.schedules import TRAINING_TIMESTEPS, make_scheduler
+
+TRAINING_TIMESTEPS = 1000  # A scheduler's timestep, divided by this, is our time.
 
 
 class Text(NamedTuple):
@@ -70,6 +72,35 @@ def denoise(
         tokens = scheduler.step(velocity, timestep, tokens).prev_sample
         advance(1 / len(scheduler.timesteps))
     return tokens
+
+
+def make_scheduler(name: str, steps: int, shift: float) -> Any:
+    """A new scheduler, ready for one video."""
+    import diffusers
+
+    if name in ("euler", "linear_quadratic"):
+        is_even = name == "euler"
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=shift if is_even else 1.0)
+        # Left to choose its own levels, this scheduler shifts the last ones twice.
+        times = np.linspace(1, 0, steps, endpoint=False) if is_even else linear_quadratic(steps)
+        scheduler.set_timesteps(sigmas=times.tolist())
+        return scheduler
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
+    if name == "heun":
+        scheduler = diffusers.FlowMatchHeunDiscreteScheduler(shift=shift)
+    elif name == "unipc":
+        scheduler = diffusers.UniPCMultistepScheduler(**flow)
+    else:
+        scheduler = diffusers.DPMSolverMultistepScheduler(**flow)
+    scheduler.set_timesteps(steps)
+    return scheduler
+
+
+def linear_quadratic(steps: int) -> np.ndarray:
+    """MovieGen's times: half of the steps are those of 1,000 even ones, and the rest speed up."""
+    index = np.arange(steps)
+    late = np.maximum(index - steps // 2, 0) / (steps - steps // 2)
+    return 1 - index / TRAINING_TIMESTEPS - (1 - steps / TRAINING_TIMESTEPS) * late**2
 
 
 def give_first_frame(

@@ -13,7 +13,7 @@ from dsv_train.errors import UserError
 from dsv_train.evaluation import scored_clips
 from dsv_train.reporting.runs import read_runs
 from dsv_train.reporting.samples import sample_panels, validation_panels
-from dsv_train.reporting.score_rows import score_rows
+from dsv_train.reporting.summary import summary
 from dsv_train.training.loop import train
 from tests.data.media import write_dataset
 from tests.evaluation.test_evaluate import OWN_EXTRACTOR
@@ -78,7 +78,8 @@ def test_only_scores_of_the_run_s_videos_are_shown(made, run_dir, tmp_path, monk
         keys = [f"run.dir={run_dir}", f"evaluate.samples={tmp_path / source.name / 'videos'}"]
         keys += ["evaluate.frames=2", "evaluate.clip_model=null", *OWN_EXTRACTOR]
         evaluate.run(load_config(keys))
-        ((text,),) = score_rows(read_runs([run_dir], "run.dir")).values()
+        rows = summary(read_runs([run_dir], "run.dir"))
+        ((text,),) = (rows[heading] for heading in rows if "distance" in heading)
         return text
 
     assert cell(run_dir).endswith("(2 samples, 3 real clips, 2x16x16), at step 2")

@@ -14,8 +14,8 @@ from dsv_train.configs.load import load_config
 from dsv_train.data.h264 import write_video
 from dsv_train.errors import UserError
 from dsv_train.reporting import curves, heat_maps, page, query, samples
-from dsv_train.reporting.runs import differences, read_runs, summary
-from dsv_train.reporting.score_rows import score_rows
+from dsv_train.reporting.runs import read_runs
+from dsv_train.reporting.summary import differences, summary
 from dsv_train.sampling.sample_folder import list_videos
 from dsv_train.training.run.run_folder import write_config
 from tests.training.run.caches import write_cache
@@ -163,7 +163,8 @@ def test_scores_share_a_row_only_if_they_share_a_model(tmp_path):
         (tmp_path / name / "evaluation.json").write_text(json.dumps(scores))
     cell = "1,234.50 (4 samples, 6 real clips, 9x16x16), origin not recorded"
     nothing = "\N{EN DASH}"
-    assert score_rows(read_runs([tmp_path / name for name in files], "report.runs")) == {
+    rows = summary(read_runs([tmp_path / name for name in files], "report.runs"))
+    assert {heading: rows[heading] for heading in rows if heading.startswith("F")} == {
         "FVD": [cell, nothing, nothing],
         "Fréchet distance on x": [cell, nothing, nothing],
         "Fréchet distance on y": [nothing, cell, nothing],

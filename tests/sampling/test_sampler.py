@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from dsv_train.configs.command_configs import SampleConfig
-from dsv_train.sampling.sampler import Flow, Text, denoise
-from dsv_train.sampling.schedules import linear_quadratic, make_scheduler
+from dsv_train.sampling.sampler import Flow, Text, denoise, linear_quadratic, make_scheduler
 
 MEAN, DEVIATION = 2.0, 0.5
 

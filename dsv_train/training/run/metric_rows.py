@@ -25,10 +25,6 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
                 yield row
 
 
-def last_step(path: Path) -> int:
-    return max((step for step, _, _ in _lines(path)), default=0)
-
-
 def end_of_row(path: Path, step: int) -> int:
     """The offset at which the rows of steps 1 to `step` end."""
     return max((end for number, end, _ in _lines(path) if 0 < number <= step), default=0)

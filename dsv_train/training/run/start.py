@@ -21,7 +21,7 @@ from dsv_train.training.lora_start import check_lora, find_lora, load_lora, with
 from dsv_train.training.model_building import check_trainable
 from dsv_train.training.run import resume_checks as changes
 from dsv_train.training.run.earlier import keep_earlier
-from dsv_train.training.run.metric_rows import METRICS, copy_rows, last_step
+from dsv_train.training.run.metric_rows import METRICS, copy_rows, origin_of_step
 from dsv_train.training.run.phases import phase
 from dsv_train.training.run.run_folder import has_other_config, write_config
 from dsv_train.training.run.settling import check_lora_trains, follow_checkpoint
@@ -103,7 +103,7 @@ def _own_start(config: Config, peers: Peers) -> Start:
     if config.checkpoint.start_from not in (None, own.config.checkpoint.start_from):
         logger.info("checkpoint.start_from is ignored, as run.dir has checkpoints of its own.")
     row = own.state["unfinished_row"]
-    if row is None or peers.first(lambda: last_step(run_dir / METRICS)) >= own.step:
+    if row is None or peers.first(lambda: origin_of_step(run_dir / METRICS, own.step)):
         return Start(own, resumed=True, continued=own)
     return Start(own, True, own, {key: float("nan") if x is None else x for key, x in row.items()})
 
