@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
@@ -21,7 +21,7 @@ from dsv_train.data.cache.summary import log_summary
 from dsv_train.data.data_config import DataConfig
 from dsv_train.data.encoders.codec import Shape, latent_shape
 from dsv_train.data.manifests.records import CACHE_MARKER
-from dsv_train.errors import UserError
+from dsv_train.errors import UserError, writing_to
 from dsv_train.peers import Peers
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ T = TypeVar("T")
 # An NFS client remembers for up to 60 s that a file was absent, or which file had a name.
 _VISIBILITY_SECONDS = 90
 _PATIENCE = timedelta(days=21)  # Ranks wait for the one with the most clips to encode.
+_AFTER_FAILED_WRITE = "What is encoded is kept. To only read a finished cache, unset data.path."
 
 
 def prepare(
@@ -54,7 +55,7 @@ def prepare(
         raise UserError("data.cache is not set. Set it to a folder for the encoded clips.")
     folder = Path(config.cache).expanduser()
     with (
-        _writing(folder),
+        writing_to("data.cache", folder, _AFTER_FAILED_WRITE),
         closing(Peers(patience=_PATIENCE)) as ranks,
         closing(Builder(config, folder, patch, ranks.size, saved)) as builder,
     ):
@@ -101,18 +102,6 @@ def _holds_none_out(cache: LatentCache, saved: Description | None, validates: bo
         return bool(saved["fingerprint"] != cache.fingerprint)
     # The dataset has changed. The run's record of its split restores any clips that it held out.
     return bool(is_asked and stored_settings(saved)[ROW_OPTIONS])
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Preparing data.cache={folder} failed: {error}. Check the path, its permissions "
-            "and the free space. What has been encoded is kept. To use a finished cache "
-            "without writing to it, leave data.path unset."
-        ) from error
 
 
 def _check_shared(folder: Path, rank: int) -> None:
