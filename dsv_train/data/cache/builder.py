@@ -15,7 +15,6 @@ from dsv_train.data.builtin import builtin_folder, has_clips, write_clips
 from dsv_train.data.cache import summary
 from dsv_train.data.cache.cache_keys import Recipe
 from dsv_train.data.cache.encode_clips import LATENTS, TEXT, Outcome, Share, free_encoders
-from dsv_train.data.cache.frame_rates import most_common_rate
 from dsv_train.data.cache.index_rows import select
 from dsv_train.data.cache.indexes import (
     INDEX,
@@ -28,6 +27,7 @@ from dsv_train.data.cache.indexes import (
 )
 from dsv_train.data.cache.inventory import Item, any_file_present, list_clips, survey
 from dsv_train.data.cache.latent_cache import LatentCache, check_marker, create, write_index
+from dsv_train.data.cache.probes import bad_ranges, most_common_rate
 from dsv_train.data.cache.refusals import (
     ONLY_STILLS,
     check_ranges,
@@ -47,7 +47,6 @@ from dsv_train.data.cache.standalone import (
     stored_settings,
     was_made_from,
 )
-from dsv_train.data.cache.time_ranges import bad_ranges
 from dsv_train.data.data_config import DEFAULT_WINDOWS, DataConfig
 from dsv_train.data.encoders.codec import Shape, check_sizes
 from dsv_train.data.manifests.layouts import NoClips

@@ -2,13 +2,13 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,9 +27,6 @@ from dsv_train.data.decode.pool import DecoderPool, default_workers
 from dsv_train.data.encoders.codec import latent_shape
 from dsv_train.data.encoders.first_frame import FirstFrameEncoder
 from dsv_train.errors import UserError
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 LATENTS, TEXT = "latents", "text"
 _TEXT_BATCH = 16
@@ -147,18 +144,19 @@ def _encode_clips(
     if not share.items:
         return unreadable
     stored, encoded = Contents().update(folder / LATENTS), set()
-    workers = default_workers()
-    pool = DecoderPool(workers, recipe.decode_timeout)
     encode = None  # Files that were only copied or touched need no encoder.
-    jobs = deque(map(_Job, share.items))
+    workers, jobs = default_workers(), deque(map(_Job, share.items))
+    pending: deque[tuple[_Job, Future[_Fetched]]] = deque()
     with (
-        closing(pool),
-        closing(_ahead(_fetcher(folder, stored, recipe, pool), jobs, workers)) as fetched,
+        closing(DecoderPool(workers, recipe.decode_timeout)) as pool,
         _bar("clip", len(jobs), show) as bar,
     ):
-        for (item, window, _), future in fetched:
-            if share.stop_flag.exists():
-                break
+        fetch = _fetcher(folder, stored, recipe, pool)
+        while (jobs or pending) and not share.stop_flag.exists():
+            # Only a few jobs run ahead, so that decoded clips cannot pile up in memory.
+            while jobs and len(pending) <= 2 * workers:
+                pending.append((jobs[0], pool.threads.submit(fetch, jobs.popleft())))
+            (item, window, _), future = pending.popleft()
             try:
                 footage, notes, checksums, clip = future.result()
             except BadClip as error:
@@ -232,21 +230,6 @@ def _clip_encoder(
         return tensors
 
     return encode
-
-
-def _ahead(
-    work: Callable[[T], R], jobs: deque[T], workers: int
-) -> Generator[tuple[T, Future[R]], None, None]:
-    """Run `work` in threads, a few jobs ahead so that clips cannot pile up. `jobs` may grow."""
-    threads = ThreadPoolExecutor(workers, thread_name_prefix="decode")
-    pending: deque[tuple[T, Future[R]]] = deque()
-    try:
-        while jobs or pending:
-            while jobs and len(pending) <= 2 * workers:
-                pending.append((jobs[0], threads.submit(work, jobs.popleft())))
-            yield pending.popleft()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _check_shape(latent: Tensor, recipe: Recipe, size: Size) -> None:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import LifoQueue
@@ -63,9 +64,10 @@ class _Process:
 
 
 class DecoderPool:
-    """`read` may be called from as many threads as there are workers."""
+    """Its requests block, so make them from `threads`, which has one thread for each process."""
 
     def __init__(self, workers: int, timeout: float) -> None:
+        self.threads = ThreadPoolExecutor(workers, thread_name_prefix="decode")
         self._timeout = timeout
         self._running: set[_Process] = set()
         self._closed = False
@@ -96,6 +98,7 @@ class DecoderPool:
 
     def close(self) -> None:
         self._closed = True
+        self.threads.shutdown(wait=False, cancel_futures=True)
         for process in list(self._running):
             process.process.kill()
         while not self._idle.empty():  # The threads that use busy processes stop those.
