@@ -302,7 +302,8 @@ class Builder:
             f"The dataset lists {len(self._items):,} files or time ranges. Encoding or verifying "
             f"{len(jobs):,} of them, and {len(captions):,} captions."
         )
+        folder, ranks, stop = self._folder, self._ranks, self._stop_flag
         self.shares = [
-            Share(jobs[rank :: self._ranks], captions[rank :: self._ranks], self._stop_flag)
-            for rank in range(self._ranks)
+            Share(folder, recipe, jobs[rank::ranks], captions[rank::ranks], stop, rank == 0)
+            for rank in range(ranks)
         ]

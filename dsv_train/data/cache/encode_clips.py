@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,20 +31,20 @@ LATENTS, TEXT = "latents", "text"
 _TEXT_BATCH = 16
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """The clips and captions that one rank checks, and encodes unless they are stored intact."""
 
+    folder: Path
+    recipe: Recipe
     items: list[Item]
     captions: list[str]
     stop_flag: Path  # A rank that fails creates this, so that the others stop early.
+    shows_progress: bool
 
 
-@dataclass(frozen=True)
-class Outcome:
-    # Why files could not be read, by stamp. They are tried again on the next run.
-    unreadable: dict[str, str] = field(default_factory=dict)
-    shards: list[Path] = field(default_factory=list)
+class Outcome(NamedTuple):
+    unreadable: dict[str, str]  # Why files could not be read, by stamp. The next run tries again.
+    shards: list[Path]
 
 
 class _Job(NamedTuple):
@@ -61,17 +60,15 @@ class _Fetched(NamedTuple):
     clip: Clip | None = None
 
 
-def encode_share(
-    folder: Path, recipe: Recipe, share: Share, device: torch.device, show_progress: bool
-) -> Outcome:
+def encode_share(share: Share, device: torch.device) -> Outcome:
     try:
         # Loading a model draws random numbers, and a run must not depend on what was cached.
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            with closing(ShardWriter(folder / TEXT)) as texts:
-                _encode_captions(folder, texts, recipe, share, device, show_progress)
+            with closing(ShardWriter(share.folder / TEXT)) as texts:
+                _encode_captions(share, texts, device)
             free_encoders()
-            with closing(ShardWriter(folder / LATENTS)) as latents:
-                unreadable = _encode_clips(folder, latents, recipe, share, device, show_progress)
+            with closing(ShardWriter(share.folder / LATENTS)) as latents:
+                unreadable = _encode_clips(share, latents, device)
         return Outcome(unreadable, texts.written + latents.written)
     except Exception:
         with suppress(OSError):
@@ -101,16 +98,10 @@ def _check_stored(folder: Path, stored: Contents, key: str) -> dict[str, int] | 
     return missing
 
 
-def _encode_captions(
-    folder: Path,
-    writer: ShardWriter,
-    recipe: Recipe,
-    share: Share,
-    device: torch.device,
-    show: bool,
-) -> None:
+def _encode_captions(share: Share, writer: ShardWriter, device: torch.device) -> None:
     if not share.captions:
         return
+    folder, recipe = share.folder, share.recipe
     stored, captions = Contents().update(folder / TEXT), []
     for caption in share.captions:
         if (checksums := _check_stored(folder, stored, recipe.text_key(caption))) is None:
@@ -121,7 +112,7 @@ def _encode_captions(
         return
     encoder = load_text_encoder(recipe.text_encoder, device)
     captions.sort(key=len)  # Similar lengths need less padding.
-    with _bar("caption", len(captions), show) as bar:
+    with _bar("caption", len(captions), share.shows_progress) as bar:
         for start in range(0, len(captions), _TEXT_BATCH):
             if share.stop_flag.exists():
                 return
@@ -132,30 +123,24 @@ def _encode_captions(
             bar.update(len(batch))
 
 
-def _encode_clips(
-    folder: Path,
-    writer: ShardWriter,
-    recipe: Recipe,
-    share: Share,
-    device: torch.device,
-    show: bool,
-) -> dict[str, str]:
-    unreadable: dict[str, str] = {}
+def _encode_clips(share: Share, writer: ShardWriter, device: torch.device) -> dict[str, str]:
     if not share.items:
-        return unreadable
-    stored, encoded = Contents().update(folder / LATENTS), set()
+        return {}
+    recipe, stored = share.recipe, Contents().update(share.folder / LATENTS)
+    encoded, unreadable = set(), {}
     encode = None  # Files that were only copied or touched need no encoder.
+    hashed = lru_cache(64)(content_digest)  # Many rows may name one long video.
     workers, jobs = default_workers(), deque(map(_Job, share.items))
     pending: deque[tuple[_Job, Future[_Fetched]]] = deque()
     with (
         closing(DecoderPool(workers, recipe.decode_timeout)) as pool,
-        _bar("clip", len(jobs), show) as bar,
+        _bar("clip", len(jobs), share.shows_progress) as bar,
     ):
-        fetch = _fetcher(folder, stored, recipe, pool)
         while (jobs or pending) and not share.stop_flag.exists():
             # Only a few jobs run ahead, so that decoded clips cannot pile up in memory.
             while jobs and len(pending) <= 2 * workers:
-                pending.append((jobs[0], pool.threads.submit(fetch, jobs.popleft())))
+                job = jobs.popleft()
+                pending.append((job, pool.threads.submit(_fetch, job, share, stored, pool, hashed)))
             (item, window, _), future = pending.popleft()
             try:
                 footage, notes, checksums, clip = future.result()
@@ -179,37 +164,32 @@ def _encode_clips(
     return unreadable
 
 
-def _fetcher(
-    folder: Path, stored: Contents, whole: Recipe, pool: DecoderPool
-) -> Callable[[_Job], _Fetched]:
-    """Return a function that finds a job's latent by a lookup, else by hashing, else decodes."""
-    digest_of = lru_cache(64)(content_digest)  # Many rows may name one long video.
-
-    def fetch(job: _Job) -> _Fetched:
-        item, window, footage = job
-        record, recipe = item.record, whole.parts[item.dataset]
-        fps = recipe.fps or recipe.rate
-        if footage := footage or recipe.footage(stored, item.stamp):
-            if (checksums := _check_stored(folder, stored, footage.window_key(window))) is not None:
-                return _Fetched(footage, {}, checksums)
-            if window:
-                clip = pool.read(record, [Size(*footage.size)], fps, window)
-                return _Fetched(footage, {}, None, clip)
-        content = digest_of(record.path, record.span)
-        content_key = recipe.content_key(content, record)
-        notes = {recipe.stamp_key(item.stamp): content_key}
-        if content_key in stored.notes:
-            footage = Footage(*stored.notes[content_key])
-            if (checksums := _check_stored(folder, stored, footage.key)) is not None:
-                return _Fetched(footage, notes, checksums)
-        clip = pool.read(record, recipe.sizes, fps)
-        key, size = recipe.latent_key(content, record, clip), list(clip.frames.shape[:3])
-        remarks = clip.remarks + ["resampled"] * recipe.is_resampled(clip)
-        footage = Footage(key, content[:32], size, clip.fps, clip.length, remarks)
-        checksums = _check_stored(folder, stored, key)
-        return _Fetched(footage, {**notes, content_key: footage}, checksums, clip)
-
-    return fetch
+def _fetch(
+    job: _Job, share: Share, stored: Contents, pool: DecoderPool, hashed: Callable[..., str]
+) -> _Fetched:
+    """Find a job's latent by a lookup, else by hashing its file, and else decode the clip."""
+    item, window, footage = job
+    folder, record, recipe = share.folder, item.record, share.recipe.parts[item.dataset]
+    fps = recipe.fps or recipe.rate
+    if footage := footage or recipe.footage(stored, item.stamp):
+        if (checksums := _check_stored(folder, stored, footage.window_key(window))) is not None:
+            return _Fetched(footage, {}, checksums)
+        if window:
+            clip = pool.read(record, [Size(*footage.size)], fps, window)
+            return _Fetched(footage, {}, None, clip)
+    content = hashed(record.path, record.span)
+    content_key = recipe.content_key(content, record)
+    notes = {recipe.stamp_key(item.stamp): content_key}
+    if content_key in stored.notes:
+        footage = Footage(*stored.notes[content_key])
+        if (checksums := _check_stored(folder, stored, footage.key)) is not None:
+            return _Fetched(footage, notes, checksums)
+    clip = pool.read(record, recipe.sizes, fps)
+    key, size = recipe.latent_key(content, record, clip), list(clip.frames.shape[:3])
+    remarks = clip.remarks + ["resampled"] * recipe.is_resampled(clip)
+    footage = Footage(key, content[:32], size, clip.fps, clip.length, remarks)
+    checksums = _check_stored(folder, stored, key)
+    return _Fetched(footage, {**notes, content_key: footage}, checksums, clip)
 
 
 def _clip_encoder(

@@ -64,8 +64,8 @@ def prepare(
         if recipe is not None:
             for size in config.sizes:
                 check(latent_shape(recipe.codec, size))
-            share, show = ranks.scatter(builder.shares), ranks.rank == 0
-            outcomes = ranks.each(lambda: encode_share(folder, recipe, share, device, show))
+            share = ranks.scatter(builder.shares)
+            outcomes = ranks.each(lambda: encode_share(share, device))
             ranks.first(lambda: builder.commit(outcomes, device))
         index, description = ranks.first(lambda: (builder.cache.index, builder.cache.description))
 
