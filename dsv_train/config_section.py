@@ -1,5 +1,6 @@
 """The base of the config's sections, whose keys give their legal values beside their defaults."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, TypeVar
@@ -10,17 +11,23 @@ T = TypeVar("T")
 
 
 def ranged(default: T, **bounds: Any) -> T:
-    """A number within these bounds of `check_range`."""
-    return field(default=default, metadata={"check": partial(check_range, **bounds)})
+    """A number, or a list of numbers, within these bounds of `check_range`."""
+    return _key(default, partial(check_range, **bounds))
 
 
-def one_of(default: T, choices: tuple[object, ...]) -> T:
-    return field(default=default, metadata={"check": partial(check_choice, choices=choices)})
+def one_of(default: T, choices: Collection[object]) -> T:
+    return _key(default, partial(check_choice, choices=choices))
 
 
 def any_text(default: T) -> T:
     """Text that may be empty. Other keys refuse that, as it is usually an unset shell variable."""
-    return field(default=default, metadata={"check": lambda key, value: None})
+    return _key(default, lambda key, value: None)
+
+
+def _key(default: Any, check: Callable[[str, Any], None]) -> Any:
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata={"check": check})
+    return field(default=default, metadata={"check": check})
 
 
 @dataclass(frozen=True)
@@ -31,8 +38,12 @@ class Section:
         section = type(self).__name__.removesuffix("Config").lower()
         for each in fields(self):
             key, value = f"{section}.{each.name}", getattr(self, each.name)
-            if value is not None and "check" in each.metadata:
-                each.metadata["check"](key, value)
+            check = each.metadata.get("check")
+            if check and isinstance(value, list):
+                for number, item in enumerate(value):
+                    check(f"{key}[{number}]", item)
+            elif check and value is not None:
+                check(key, value)
             elif isinstance(value, str) and not value.strip():
                 fix = "Name a folder" if each.name == "dir" else "Give it a value"
                 or_null = "" if each.type is str else f", or set {key}=null"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from dsv_train.config_section import Section, any_text, one_of, ranged
 from dsv_train.data.data_config import MAX_CLIP_FRAMES, MAX_CLIP_SIDE
-from dsv_train.errors import UserError, check_choice, check_range
+from dsv_train.errors import UserError
 
 # I3D halves time three times, rounding up, and then pools two frames.
 _LEAST_I3D_FRAMES = 9
@@ -70,31 +70,23 @@ class ReportConfig(Section):
     runs: list[str] = field(default_factory=list)  # Empty: run.dir.
     output: str | None = None  # None: in the first run's folder.
     # Shares of the clip's length, height and width. Empty: the model is not loaded.
-    query: list[float] = field(default_factory=lambda: [0.5, 0.5, 0.5])
+    query: list[float] = ranged([0.5, 0.5, 0.5], least=0, most=1)
     # Whose attention is drawn for that query. Empty: a few, evenly spread.
-    blocks: list[int] = field(default_factory=list)
-    heads: list[int] = field(default_factory=list)
+    blocks: list[int] = ranged([], least=0)
+    heads: list[int] = ranged([], least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(type(run) is str and run for run in self.runs):
+        if not all(self.runs):
             raise UserError(
                 f"report.runs={self.runs} is not a list of folders. Write for example "
                 "report.runs=[runs/dense,runs/dsv]."
             )
-        if len(self.query) not in (0, 3) or any(type(x) not in (int, float) for x in self.query):
+        if len(self.query) not in (0, 3):
             raise UserError(
                 f"report.query={self.query} is not a place in a clip. Give shares of its length, "
                 "height and width, as in report.query=[0.5,0.25,0.75], or [] for none."
             )
-        for share in self.query:
-            check_range("report.query", share, least=0, most=1)
-        for name in ("blocks", "heads"):
-            if not all(type(number) is int and number >= 0 for number in getattr(self, name)):
-                raise UserError(
-                    f"report.{name}={getattr(self, name)} is not a list of {name}. Give whole "
-                    f"numbers from 0, as in report.{name}=[0,3]."
-                )
 
 
 @dataclass(frozen=True)
@@ -109,9 +101,9 @@ class ExportConfig(Section):
 @dataclass(frozen=True)
 class BenchConfig(Section):
     dir: str = "runs/bench"
-    parts: list[str] = field(default_factory=lambda: ["attention", "step"])
-    tokens: list[int] = field(default_factory=list)  # Empty: one length that suits the device.
-    densities: list[float] = field(default_factory=lambda: [0.15])
+    parts: list[str] = one_of(["attention", "step"], ("attention", "step", "auto", "sample"))
+    tokens: list[int] = ranged([], least=256)  # Empty: one length that suits the device.
+    densities: list[float] = ranged([0.15], above=0, most=1)
     blocks: int | None = ranged(2, least=1)  # How many represent the model. None times all.
     run: str | None = None  # A trained run, whose own selections are timed too.
 
@@ -120,12 +112,6 @@ class BenchConfig(Section):
         for key in ("parts", "densities"):
             if not getattr(self, key):
                 raise UserError(f"bench.{key} is empty. List at least one, or leave the key out.")
-        for part in self.parts:
-            check_choice("bench.parts", part, ("attention", "step", "auto", "sample"))
-        for tokens in self.tokens:
-            check_range("bench.tokens", tokens, least=256)
-        for density in self.densities:
-            check_range("bench.densities", density, above=0, most=1)
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,10 @@ class TrainerConfig(Section):
     max_skipped_steps: int = ranged(10, least=0)  # In a row, for a non-finite loss or gradient.
     frozen_warmup: bool = False  # Only the predictors learn during attention.warmup_steps.
     peak_tflops: float | None = ranged(None, above=0)  # Of one device. None: by the GPU's name.
-    profile_steps: list[int] = field(default_factory=list)  # Each gets a torch.profiler trace.
+    profile_steps: list[int] = ranged([], least=1)  # Each gets a torch.profiler trace.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_steps("trainer.profile_steps", self.profile_steps)
         if self.offload_activations and self.recompute == "none":
             raise UserError(
                 "trainer.offload_activations=true moves what recomputation keeps, and "
@@ -85,13 +84,9 @@ class CheckpointConfig(Section):
     every: int = ranged(50, least=0)
     keep: int = ranged(2, least=2)
     keep_adapters: bool = True  # Of a LoRA run's every checkpoint, in <run.dir>/adapters.
-    milestones: list[int] = field(default_factory=list)  # Steps to save and never delete.
+    milestones: list[int] = ranged([], least=1)  # Steps to save and never delete.
     start_from: str | None = None  # A run, a checkpoint or a LoRA, while run.dir has no checkpoint.
     carry: str = one_of("weights", ("weights", "ema", "all"))  # What is taken from it.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_steps("checkpoint.milestones", self.milestones)
 
 
 @dataclass(frozen=True)
@@ -122,11 +117,3 @@ class WandbConfig:
         # wandb would refuse the whole run for one such tag.
         if wrong := [tag for tag in self.tags if not 0 < len(str(tag)) <= 64]:
             raise UserError(f"wandb.tags holds {wrong[0]!r}. Give each tag 1 to 64 characters.")
-
-
-def _check_steps(key: str, steps: list[int]) -> None:
-    if not all(type(step) is int and step >= 1 for step in steps):
-        raise UserError(
-            f"{key}={steps} is not a list of steps. Give whole numbers from 1, as in "
-            f"{key}=[1000,5000]."
-        )

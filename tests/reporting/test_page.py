@@ -214,7 +214,7 @@ def test_videos_past_the_size_limit_are_counted(run_dir, monkeypatch):
         ("report.output={}/config.yaml/page.html", r"report\.output=.* cannot be written"),
         ("report.query=[0.5,0.5]", "not a place in a clip"),
         ("report.query=[3,40,40]", "at most 1"),
-        ("report.heads=[-1]", "whole numbers from 0"),
+        ("report.heads=[-1]", "at least 0"),
     ],
 )
 def test_a_mistake_names_its_fix(override, message, trained):
