@@ -30,6 +30,8 @@ _LIST_EXAMPLES = {
     "data.buckets": "17x256x448,17x448x256",
     "data.datasets": "{path:a,weight:3},{path:b,weight:1}",
     "model.lora_layers": "to_q,to_v",
+    "report.blocks": "0,3",
+    "report.heads": "0,3",
     "bench.tokens": "32768",
     "trainer.profile_steps": "20,21",
 }

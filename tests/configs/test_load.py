@@ -1,10 +1,12 @@
 import dataclasses
 import re
 from pathlib import Path
+from typing import get_origin
 
 import pytest
 
 from dsv_train.configs.composition import Files
+from dsv_train.configs.key_values import TYPES
 from dsv_train.configs.load import load_config
 from dsv_train.errors import UserError
 
@@ -167,3 +169,12 @@ def test_a_window_needs_a_density():
 def test_a_prompt_keeps_the_quotations_at_its_ends():
     prompt = '"Stop", says a sign, then "Go"'
     assert load_config([f"sample.prompt={prompt}"]).sample.prompt == prompt
+
+
+@pytest.mark.parametrize("key", [key for key, hint in TYPES.items() if get_origin(hint) is list])
+def test_the_example_for_a_list_can_be_used(key):
+    with pytest.raises(UserError, match="square brackets") as error:
+        load_config([f"{key}=3"])
+    example = str(error.value).partition("as in ")[2].removesuffix(".")
+    section, name = key.split(".")
+    assert getattr(getattr(load_config([example]), section), name)
