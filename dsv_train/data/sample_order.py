@@ -46,10 +46,7 @@ class SampleOrder:
     dropped to fill a batch.
     """
 
-    def __init__(self, buckets: Sequence[np.ndarray], seed: int, mix: Mix | None = None) -> None:
-        if mix is None:
-            count = max(int(clips.max(initial=0)) for clips in buckets) + 1
-            mix = Mix(np.zeros(count, int), np.ones(count, int))
+    def __init__(self, buckets: Sequence[np.ndarray], seed: int, mix: Mix) -> None:
         streams = [mix.by_dataset(clips) for clips in buckets if len(clips)]
         shares = iter(mix.shares([clips for bucket in streams for clips in bucket]))
         self._shares = [[next(shares) for _ in bucket] for bucket in streams]

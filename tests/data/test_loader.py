@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dsv_train.data import LatentCache, Loader, validation_batches
-from dsv_train.data.sample_order import SampleOrder
+from dsv_train.data.sample_order import Mix, SampleOrder
 from dsv_train.errors import UserError
 from tests.data.conftest import run_prepare
 from tests.data.media import counter, numbers, write_dataset, write_manifest, write_video
@@ -84,7 +84,7 @@ def test_with_one_bucket_epochs_are_whole_whatever_the_batch(uniform):
 @pytest.mark.parametrize("count", [1, 4])
 def test_buckets_show_every_clip_equally_often(sizes, count):
     buckets = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    order = SampleOrder(buckets, seed=1)
+    order = SampleOrder(buckets, 1, Mix(np.zeros(sum(sizes), int), np.ones(sum(sizes), int)))
     steps = [order.step(step * count, count) for step in range(32 * sum(sizes))]
     assert all(any(set(step) <= set(bucket) for bucket in buckets) for step in steps)
     seen = Counter(clip for step in steps for clip in step)

@@ -20,6 +20,7 @@ from dsv_train.data.decode.playback import (
     Shown,
     check_frame_size,
 )
+from dsv_train.data.decode.video_stream import open_container
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "TIFF")
 _ANIMATED = ("PNG", "WEBP", "AVIF")  # In the others, further frames are pages or previews.
@@ -92,7 +93,7 @@ def _tagged_frame(file: IO[bytes]) -> Any:
     if not is_picture or not (b"nclx" in head or b"cICP" in head):
         return None
     try:
-        with av.open(file, "r") as container:
+        with open_container(file) as container:
             frame = next(container.decode(video=0))
     except (av.FFmpegError, IndexError, StopIteration):
         return None  # Pillow reports the damage, or reads the file as sRGB.

@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from dsv_train.data.decode.media_file import MEDIA_SUFFIXES, frame_files
+from dsv_train.data.manifests.columns import SAMPLE_ROWS
 from dsv_train.data.manifests.records import Records
 from dsv_train.data.manifests.split_names import held_out_by_folder
 from dsv_train.data.manifests.tables import TableRow
@@ -22,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 Rename = Callable[[str], str]
 
-_SAMPLE_ROWS = 1000
 _USUAL_FOLDERS = ("videos", "video", "clips", "UCF-101", "UCF101", "images")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
@@ -37,7 +37,7 @@ def add_rows(
     """
     rows, by_folder = iter(rows), held_out_by_folder(records.root)
     rename = None
-    while batch := list(islice(rows, _SAMPLE_ROWS)):
+    while batch := list(islice(rows, SAMPLE_ROWS)):
         written, captions, flags, options = zip(*batch, strict=True)
         names = _tidy(written)
         rename = rename or _locator(records.root, bases, names)

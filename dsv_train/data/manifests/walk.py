@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsv_train.data.manifests.records import CACHE_MARKER
+from dsv_train.storage import LOCK
 
 _RUN_MARKER = "metrics.jsonl"
-_LOCK = ".lock"  # Of a run's folder, and of each folder of samples.
 
 
 def is_hidden(name: str) -> bool:
@@ -26,9 +26,9 @@ def walk(
     for folder, folders, files in os.walk(root, followlinks=True):
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
         real = os.path.realpath(folder)
-        has_samples = bool(prefix) and _LOCK in files and "metadata.csv" in files
+        has_samples = bool(prefix) and LOCK in files and "metadata.csv" in files
         if has_samples and passed_over is not None:
-            passed_over[folder] = f"generated: dsv wrote samples here. To use them, delete {_LOCK}"
+            passed_over[folder] = f"generated: dsv wrote samples here. To use them, delete {LOCK}"
         is_run = bool(prefix) and _RUN_MARKER in files
         if is_run and "config.yaml" not in files and passed_over is not None:
             passed_over[folder] = (
@@ -38,7 +38,7 @@ def walk(
             folders.clear()
             continue
         seen.add(real)
-        if _LOCK in files and _RUN_MARKER in files:  # The dataset is itself a run's folder.
+        if LOCK in files and _RUN_MARKER in files:  # The dataset is itself a run's folder.
             folders[:] = (name for name in folders if name != "wandb")
         deeper = depth is None or prefix.count("/") < depth
         folders[:] = sorted(name for name in folders if deeper and not is_hidden(name))
