@@ -296,11 +296,14 @@ class Builder:
         if outside := bad_ranges(jobs, recipe):
             summary.write_skipped(self._folder, ((item.record.label, why) for item, why in outside))
             check_ranges(outside, self._folder / summary.SKIPPED)
-        wanted = dict.fromkeys([*(item.record.caption for item in present), *recipe.extra_captions])
+        listed = dict.fromkeys(item.record.caption for item in present)
+        wanted = listed | dict.fromkeys(recipe.extra_captions)
         captions = [caption for caption in wanted if not is_ready(texts, recipe.text_key(caption))]
+        own = sum(caption in listed for caption in captions)
+        extra = " The empty caption is encoded too, for caption dropout." * (own < len(captions))
         logger.info(
-            f"The dataset lists {len(self._items):,} files or time ranges. Encoding or verifying "
-            f"{len(jobs):,} of them, and {len(captions):,} captions."
+            f"Encoding or verifying {len(jobs):,} of the dataset's {len(self._items):,} files or "
+            f"time ranges, and {own:,} of its {len(listed):,} distinct captions.{extra}"
         )
         folder, ranks, stop = self._folder, self._ranks, self._stop_flag
         self.shares = [

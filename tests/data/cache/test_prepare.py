@@ -30,6 +30,14 @@ from tests.data.conftest import contents, files, held_out, run_prepare
 from tests.data.media import counter, numbers, write_dataset, write_manifest, write_video
 
 
+@pytest.mark.parametrize("text_format", ["plain", "wan"])
+def test_the_log_counts_only_the_datasets_captions(clips, cache, decoded, caplog, text_format):
+    with caplog.at_level("INFO", "dsv_train"):
+        run_prepare(clips, cache, text_format=text_format)
+    assert "5 of the dataset's 5 files or time ranges, and 5 of its 5 distinct" in caplog.text
+    assert ("The empty caption is encoded too" in caplog.text) == (text_format == "wan")
+
+
 def test_clips_come_back_from_the_cache(clips, cache):
     prepared = run_prepare(clips, cache)
     assert contents(prepared) == {f"{n}.mp4": (f"clip {n}", [*range(n, n + 4)]) for n in range(5)}
