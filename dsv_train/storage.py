@@ -29,15 +29,12 @@ def locked(path: Path, seconds: float = math.inf, shared: bool = False) -> Itera
     A shared lock only reads the file, which must exist.
     """
     deadline = time.monotonic() + seconds
-    descriptor = os.open(path, os.O_RDONLY if shared else os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        while (held := _try_lock(descriptor, shared)) is None:
+    with path.open("rb" if shared else "a+b") as file:
+        while (held := _try_lock(file.fileno(), shared)) is None:
             if time.monotonic() >= deadline:
                 raise Locked(errno.EAGAIN, "another process is using it", str(path))
             time.sleep(_POLL_SECONDS)
         yield held
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

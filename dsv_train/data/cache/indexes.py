@@ -77,31 +77,25 @@ def publish(folder: Path, description: Description, columns: Columns) -> str:
     """Replace the index of this dataset and settings, make it the latest, and return its name."""
     settings = json.dumps(description["settings"], sort_keys=True)
     description = description | {"id": digest(description["source"][-1:], settings)}
-    kept = _kept_path(folder, description)
-    _write(folder, description, columns, [kept, folder / INDEX])
-    return f"{KEPT}/{kept.name}"
+    publish_as(folder, [_kept_name(description), INDEX], description, columns)
+    return _kept_name(description)
 
 
-def publish_run_split(folder: Path, description: Description, columns: Columns) -> None:
-    """Write a run's own split to `index.safetensors`, leaving the copy in `indexes/` as it is."""
-    _write(folder, description, columns, [folder / INDEX])
-
-
-def _write(folder: Path, description: Description, columns: Columns, paths: list[Path]) -> None:
+def publish_as(folder: Path, names: list[str], description: Description, columns: Columns) -> None:
+    """Write an index under these names, without losing the one that was the latest."""
     (folder / KEPT).mkdir(exist_ok=True)
     with suppress(DamagedCache):
         latest, _ = read_index(folder, INDEX, columns=False)
-        if "id" not in latest or not _kept_path(folder, latest).exists():
-            replace_file(_kept_path(folder, latest), (folder / INDEX).read_bytes())
-    content = save(
-        columns, {"description": json.dumps(description), "checksum": _checksum(columns)}
-    )
-    for path in paths:
-        replace_file(path, content)
+        if "id" not in latest or not (folder / _kept_name(latest)).exists():
+            replace_file(folder / _kept_name(latest), (folder / INDEX).read_bytes())
+    metadata = {"description": json.dumps(description), "checksum": _checksum(columns)}
+    content = save(columns, metadata)
+    for name in names:
+        replace_file(folder / name, content)
 
 
-def _kept_path(folder: Path, description: Description) -> Path:
-    return folder / KEPT / f"{index_id(description)}.safetensors"
+def _kept_name(description: Description) -> str:
+    return f"{KEPT}/{index_id(description)}.safetensors"
 
 
 def _checksum(columns: Columns) -> str:

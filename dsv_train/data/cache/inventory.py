@@ -140,10 +140,8 @@ def _read_held_out(config: DataConfig, row_options: bool) -> Records:
     def are_inside(records: Records) -> bool:
         return any(not r.name.startswith("/") and Path(r.file).exists() for r in records)
 
-    records, is_folder = (
-        read_records(config, row_options),
-        Path(str(config.path)).expanduser().is_dir(),
-    )
+    records = read_records(config, row_options)
+    is_folder = Path(str(config.path)).expanduser().is_dir()
     # A folder that holds its own videos wins, since they may be named like the training ones.
     if config.video_dir is not None and (is_folder or not are_inside(records)):
         with suppress(UserError):

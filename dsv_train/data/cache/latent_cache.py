@@ -18,7 +18,7 @@ from dsv_train.data.cache.indexes import (
     DamagedCache,
     index_id,
     publish,
-    publish_run_split,
+    publish_as,
     read_index,
 )
 from dsv_train.data.cache.shards import (
@@ -114,11 +114,11 @@ class LatentCache:
         return Split(train, validation, _fingerprint(keys, train, self.mix))
 
     def publish_split(self) -> None:
-        """Make `LatentCache(folder)` show the split that this object uses."""
+        """Make `LatentCache(folder)` show this split. The index in `indexes/` keeps its own."""
         train, validation, _ = self.split
         sides = {"validation": validation, "left_out": ~(train | validation)}
         if not all(np.array_equal(side, self.column(name)) for name, side in sides.items()):
-            publish_run_split(self.folder, self.description, self._columns | sides)
+            publish_as(self.folder, [INDEX], self.description, self._columns | sides)
 
     def column(self, name: str) -> np.ndarray:
         """Each clip's value of an optional field of `Row`, such as `dataset` or `start`."""

@@ -77,10 +77,8 @@ class Contents:
                 raise ValueError("no header")
             header = json.loads(file.read(start - 8))
         metadata = header.pop("__metadata__")
-        notes, checksums = (
-            json.loads(metadata["notes"]),
-            json.loads(metadata.get("checksums", "{}")),
-        )
+        notes = json.loads(metadata["notes"])
+        checksums = json.loads(metadata.get("checksums", "{}"))
         if start + max((item["data_offsets"][1] for item in header.values()), default=0) != size:
             raise ValueError("wrong size")
         self.notes.update(notes)

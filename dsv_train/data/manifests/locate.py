@@ -7,8 +7,9 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 from dsv_train.data.decode.media_file import MEDIA_SUFFIXES, frame_files
@@ -73,25 +74,22 @@ def _locator(root: Path, bases: list[Path], sample: list[str]) -> Rename:
     few = sample[:: max(1, len(sample) // 50)]
     respell = _respeller(root)
 
-    def first_that_finds(names: list[str], readings: Iterable[Rename]) -> Rename | None:
-        for rename in readings:
+    def first_that_finds(names: list[str], places: Iterable[tuple[Path, str]]) -> Rename | None:
+        for (base, dropped), suffix in product(places, suffixes):
+            rename = _renamer(root, base, dropped, suffix)
             if any(_is_clip(root / respell(rename(name))) for name in names):
                 return rename
         return None
 
-    def readings(places: Iterable[tuple[Path, str]]) -> Iterator[Rename]:
-        return (_renamer(root, *place, suffix) for place in places for suffix in suffixes)
-
-    direct = [(base, "") for base in bases]
     inside = [(base, "") for base in bases[1:] if base.is_relative_to(root)]
     outside = [(base, "") for base in bases[1:] if not base.is_relative_to(root)]
     rename = (
-        first_that_finds(sample, readings(direct[:1]))
-        or first_that_finds(few, readings(inside))
-        or first_that_finds(few, readings(_moved(bases, sample)))
+        first_that_finds(sample, [(bases[0], "")])
+        or first_that_finds(few, inside)
+        or first_that_finds(few, _moved(bases, sample))
         or _search(root, sample, suffixes)
-        or first_that_finds(few, readings(outside))
-        or next(readings(direct))
+        or first_that_finds(few, outside)
+        or _renamer(root, bases[0], "", suffixes[0])
     )
     if sample and not sample[0].startswith("/") and (first := rename(sample[0])).startswith("/"):
         logger.warning("The manifest's paths lead outside its folder: %s is %s.", sample[0], first)
@@ -167,16 +165,10 @@ def _respeller(root: Path) -> Rename:
     @cache
     def listing(folder: str) -> dict[str, str | None]:
         spellings: dict[str, str | None] = {}
-        try:
+        with suppress(OSError, ValueError):
             for name in os.listdir(root / folder):  # noqa: PTH208
                 spellings[fold(name)] = None if fold(name) in spellings else name
-        except (OSError, ValueError):
-            pass
         return spellings
-
-    @cache
-    def respell_folder(folder: str) -> str:
-        return respell(folder)
 
     def respell(name: str) -> str:
         folder, last = posixpath.split(name)
@@ -185,4 +177,5 @@ def _respeller(root: Path) -> Rename:
         folder = respell_folder(folder)
         return posixpath.join(folder, listing(folder).get(fold(last)) or last)
 
+    respell_folder = cache(respell)
     return respell
