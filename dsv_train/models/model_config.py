@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from dsv_train.errors import UserError, check_choice, check_range
+from dsv_train.config_section import Section, one_of, ranged
+from dsv_train.errors import UserError
 from dsv_train.models.families import KINDS, PRESETS
 
 HEAD_SIZES = (16, 32, 64, 96, 128, 256)
@@ -11,41 +12,31 @@ EXPERT_PARTS = {"high_noise": "transformer", "low_noise": "transformer_2"}
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    blocks: int = 4
-    heads: int = 4
-    head_size: int = 32
-    mlp_size: int = 256
+class ModelConfig(Section):
+    blocks: int = ranged(4, least=1)
+    heads: int = ranged(4, least=1)
+    head_size: int = one_of(32, HEAD_SIZES)
+    mlp_size: int = ranged(256, least=1)
     patch: tuple[int, int, int] = (1, 2, 2)  # Latent cells in a token: time, height, width.
-    positions: str = "rope"
-    max_positions: int = 256  # Tokens along one axis that learned positions cover.
-    kind: str = "dit"
+    positions: str = one_of("rope", ("rope", "learned"))
+    max_positions: int = ranged(256, least=1)  # Tokens along one axis that learned positions cover.
+    kind: str = one_of("dit", ("dit", *KINDS))
     pretrained: str | None = None  # A diffusers folder or hub name, which sets the shape.
-    lora_rank: int = 0  # 0 trains every weight.
-    lora_alpha: float | None = None  # None: the rank, which scales the update by 1.
+    lora_rank: int = ranged(0, least=0)  # 0 trains every weight.
+    lora_alpha: float | None = ranged(None, above=0)  # None: the rank, for a scale of 1.
     # Parts of the names of the layers that get adapters. Empty: all of them.
     lora_layers: list[str] = field(default_factory=list, hash=False)
-    expert: str | None = None  # The one that is trained, of a pipeline with two transformers.
-    boundary: float | None = None  # The high-noise expert takes the times from here to 1.
+    expert: str | None = one_of(None, EXPERT_PARTS)  # Which of two transformers is trained.
+    # The high-noise expert takes the times from here to 1.
+    boundary: float | None = ranged(None, above=0, below=1)
 
     def __post_init__(self) -> None:
-        for name in ("blocks", "heads", "mlp_size", "max_positions"):
-            check_range(f"model.{name}", getattr(self, name), least=1)
-        check_choice("model.head_size", self.head_size, HEAD_SIZES)
-        check_choice("model.positions", self.positions, ("rope", "learned"))
+        super().__post_init__()
         if len(self.patch) != 3 or not all(type(n) is int and n >= 1 for n in self.patch):
             raise UserError(
                 f"model.patch={list(self.patch)} is not a patch size. Give three positive whole "
                 "numbers for time, height and width, as in model.patch=[1,2,2]."
             )
-        check_choice("model.kind", self.kind, ("dit", *KINDS))
-        check_range("model.lora_rank", self.lora_rank, least=0)
-        if self.lora_alpha is not None:
-            check_range("model.lora_alpha", self.lora_alpha, above=0)
-        if self.expert is not None:
-            check_choice("model.expert", self.expert, EXPERT_PARTS)
-        if self.boundary is not None:
-            check_range("model.boundary", self.boundary, above=0, below=1)
         if self.kind != "dit" and not self.pretrained:
             raise UserError(
                 f"model.pretrained is not set, and model={self.kind} starts from it. Name a "

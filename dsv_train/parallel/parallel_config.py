@@ -2,25 +2,24 @@
 
 from dataclasses import dataclass
 
-from dsv_train.errors import UserError, check_range
+from dsv_train.config_section import Section, ranged
+from dsv_train.errors import UserError
 
 
 @dataclass(frozen=True)
-class ParallelConfig:
-    context: int = 1  # Ranks that share a clip.
-    replicas: int = 1  # Copies of the weights; each is sharded over its part of the ranks.
+class ParallelConfig(Section):
+    context: int = ranged(1, least=1)  # Ranks that share a clip.
+    replicas: int = ranged(1, least=1)  # Copies of the weights, each sharded over its own ranks.
     head_ranks: int | None = None  # Of the context ranks; null lets the planner choose.
-    intra_node_gbytes: float | None = None  # What one rank can send in a second; null measures.
-    inter_node_gbytes: float | None = None
-    attention_memory_gb: float | None = None  # For one block; null is a quarter of the GPU's.
+    # What one rank can send in a second; null measures.
+    intra_node_gbytes: float | None = ranged(None, above=0)
+    inter_node_gbytes: float | None = ranged(None, above=0)
+    # For one block; null is a quarter of the GPU's.
+    attention_memory_gb: float | None = ranged(None, above=0)
     rates: str | None = None  # A calibration file; null takes the one that ships.
 
     def __post_init__(self) -> None:
-        check_range("parallel.context", self.context, least=1)
-        check_range("parallel.replicas", self.replicas, least=1)
-        for name in ("intra_node_gbytes", "inter_node_gbytes", "attention_memory_gb"):
-            if getattr(self, name) is not None:
-                check_range(f"parallel.{name}", getattr(self, name), above=0)
+        super().__post_init__()
         if self.head_ranks is not None:
             check_divides("parallel.head_ranks", self.head_ranks, self.context, "parallel.context")
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from dsv_train.errors import UserError, check_choice, check_range
+from dsv_train.config_section import Section, one_of, ranged
+from dsv_train.errors import UserError
 
 # The mean density where neither the user nor the loss guard sets one.
 UNSTEERED_DENSITY = 0.2
@@ -13,65 +14,48 @@ _MASS_BOUNDS = 0.05, 0.2
 
 
 @dataclass(frozen=True)
-class AttentionConfig:
-    kind: str = "dsv"
-    threshold: float = 0.3  # A cosine of 0.7: the predictor explains half of the scores' variance.
-    warmup_steps: int = 30
-    density: float | None = None  # The mean over blocks and heads.
+class AttentionConfig(Section):
+    kind: str = one_of("dsv", ("dsv", "dense", "window", "pooled"))
+    # A cosine of 0.7: the predictor explains half of the scores' variance.
+    threshold: float = ranged(0.3, above=0)
+    warmup_steps: int = ranged(30, least=0)
+    density: float | None = ranged(None, above=0, most=1)  # The mean over blocks and heads.
     summaries: bool | None = None  # None: on, unless a saved run had them off.
-    mass: float | None = None  # Gives each head the keys that hold this share of its attention.
-    min_density: float | None = None  # Both bound each head's density.
-    max_density: float | None = None
-    dispatch: str = "auto"
-    group_size: int = 128
-    tile_size: int = 64
-    probes: int = 8  # Pooled queries that stand for a group; 0 takes its centre query.
+    # Gives each head the keys that hold this share of its attention.
+    mass: float | None = ranged(None, above=0, most=1)
+    min_density: float | None = ranged(None, least=0, most=1)  # Both bound each head's density.
+    max_density: float | None = ranged(None, above=0, most=1)
+    dispatch: str = one_of("auto", ("auto", "always"))
+    group_size: int = one_of(128, (8, 16, 32, 64, 128))
+    tile_size: int = one_of(64, (1, 64, 128))
+    # Pooled queries that stand for a group; 0 takes its centre query.
+    probes: int = one_of(8, (0, 1, 2, 4, 8))
     keep_own: bool = True
-    near_density: float = 0.03125  # The share of the keys that a group keeps for being nearest.
-    rank: int = 32
-    predictor_lr: float = 3e-3
-    predictor_objective: str = "cosine"
-    predictor_start: str = "random"
-    observe_every: int = 16
-    guard: str = "steer"
-    tolerance: float = 0.005  # The share by which sparse attention may raise the loss.
-    guard_margin: float = 0.0  # The share of the tolerance that is kept in reserve.
-    guard_min_density: float = 0.125
-    guard_budgets: str = "harm"  # How heads share a mean density.
-    guard_clips: int = 4
-    guard_every: int = 50  # At the least: checks are spaced to cost little.
+    # The share of the keys that a group keeps for being nearest.
+    near_density: float = ranged(0.03125, least=0, below=1)
+    rank: int = one_of(32, (8, 16, 32, 64))
+    predictor_lr: float = ranged(3e-3, above=0)
+    predictor_objective: str = one_of("cosine", ("cosine", "kl"))
+    predictor_start: str = one_of("random", ("random", "factorised"))
+    observe_every: int = ranged(16, least=1)
+    guard: str = one_of("steer", ("none", "watch", "steer"))
+    # The share by which sparse attention may raise the loss.
+    tolerance: float = ranged(0.005, above=0, below=1)
+    # The share of the tolerance that is kept in reserve.
+    guard_margin: float = ranged(0.0, least=0, below=1)
+    guard_min_density: float = ranged(0.125, least=0.001, below=1)
+    # How heads share a mean density.
+    guard_budgets: str = one_of("harm", ("harm", "equal", "mass"))
+    guard_clips: int = ranged(4, least=1)
+    guard_every: int = ranged(50, least=1)  # At the least: checks are spaced to cost little.
 
     def __post_init__(self) -> None:
-        check_choice("attention.kind", self.kind, ("dsv", "dense", "window", "pooled"))
-        check_range("attention.threshold", self.threshold, above=0)
-        check_range("attention.warmup_steps", self.warmup_steps, least=0)
-        for key in ("density", "mass", "max_density"):
-            if (value := getattr(self, key)) is not None:
-                check_range(f"attention.{key}", value, above=0, most=1)
-        if self.min_density is not None:
-            check_range("attention.min_density", self.min_density, least=0, most=1)
-            if self.min_density > (self.max_density or 1):
-                raise UserError(
-                    f"attention.min_density={self.min_density} is above attention.max_density="
-                    f"{self.max_density}. Lower the first or raise the second."
-                )
-        check_choice("attention.dispatch", self.dispatch, ("auto", "always"))
-        check_choice("attention.group_size", self.group_size, (8, 16, 32, 64, 128))
-        check_choice("attention.tile_size", self.tile_size, (1, 64, 128))
-        check_choice("attention.probes", self.probes, (0, 1, 2, 4, 8))
-        check_range("attention.near_density", self.near_density, least=0, below=1)
-        check_choice("attention.rank", self.rank, (8, 16, 32, 64))
-        check_range("attention.predictor_lr", self.predictor_lr, above=0)
-        check_choice("attention.predictor_objective", self.predictor_objective, ("cosine", "kl"))
-        check_choice("attention.predictor_start", self.predictor_start, ("random", "factorised"))
-        check_range("attention.observe_every", self.observe_every, least=1)
-        check_choice("attention.guard", self.guard, ("none", "watch", "steer"))
-        check_range("attention.tolerance", self.tolerance, above=0, below=1)
-        check_range("attention.guard_margin", self.guard_margin, least=0, below=1)
-        check_range("attention.guard_min_density", self.guard_min_density, least=0.001, below=1)
-        check_choice("attention.guard_budgets", self.guard_budgets, ("harm", "equal", "mass"))
-        check_range("attention.guard_clips", self.guard_clips, least=1)
-        check_range("attention.guard_every", self.guard_every, least=1)
+        super().__post_init__()
+        if (self.min_density or 0) > (self.max_density or 1):
+            raise UserError(
+                f"attention.min_density={self.min_density} is above attention.max_density="
+                f"{self.max_density}. Lower the first or raise the second."
+            )
         if self.kind in ("window", "pooled") and self.density is None:
             raise UserError(
                 f"attention.density=null needs a profile, which attention={self.kind} does not "
