@@ -1,7 +1,6 @@
 """Which videos are scored, and which of their frames."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 
@@ -49,8 +48,8 @@ def opening_frames(
         return BadClip(record.path, "too short: an image") if len(frames) < size.frames else frames
 
     bar = tqdm(total=wanted, unit="clip", disable=None, leave=False)
-    with ThreadPoolExecutor(workers) as threads, closing(pool), bar:
-        while outcomes := list(threads.map(read, islice(waiting, min(_BATCH, wanted)))):
+    with closing(pool), bar:
+        while outcomes := list(pool.threads.map(read, islice(waiting, min(_BATCH, wanted)))):
             faults += [each for each in outcomes if isinstance(each, BadClip)]
             if clips := [each for each in outcomes if isinstance(each, np.ndarray)]:
                 yield torch.from_numpy(np.stack(clips))
