@@ -33,7 +33,7 @@ def run(config: Config) -> None:
         raise UserError("dsv bench times one device. Run it without torchrun, or on one rank.")
     device = torch.device("cuda:0" if has_gpu() else "cpu")
     check_memory_settings(config, device)
-    folder = Path(config.bench.dir)
+    folder = Path(config.bench.dir).expanduser()
     with writing_to("bench.dir", folder):
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -59,7 +59,7 @@ def run(config: Config) -> None:
 def _cases(config: Config, device: torch.device) -> Iterator[tuple[str, Iterator[Result]]]:
     bench = config.bench
     if bench.run is not None:
-        trained = selections_of_run(Path(bench.run), device)
+        trained = selections_of_run(Path(bench.run).expanduser(), device)
         yield TITLES["trained"], time_selection_of_run(*trained)
     for part in dict.fromkeys(bench.parts):
         for tokens in bench.tokens or [32_768 if device.type == "cuda" else 4096]:

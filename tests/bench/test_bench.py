@@ -38,7 +38,9 @@ def test_bench_reports_every_part(tmp_path, monkeypatch, capsys):
         "bench.densities=[0.25,0.9]",
         "bench.parts=[attention,step,auto]",
     ]
-    bench.run(load_config([f"bench.dir={tmp_path}", f"bench.run={tmp_path / 'run'}", *wanted]))
+    monkeypatch.setenv("HOME", str(tmp_path))  # A shell leaves ~ as it is after such a key.
+    monkeypatch.chdir(tmp_path)
+    bench.run(load_config(["bench.dir=~/", "bench.run=~/run", *wanted]))
 
     rows = json.loads((tmp_path / "bench.json").read_text())["results"]
     kept = {(row["part"], row["density"], row["name"]): row["kept"] for row in rows}
