@@ -69,14 +69,11 @@ def patch_divides(shape: Shape, patch: Shape) -> bool:
 def check_sizes(config: DataConfig, spec: Spec, patch: Shape) -> None:
     """Refuse a size that the codec would alter or that the patches would not cover."""
     for size in config.sizes:
-        faults = []
-        if not _frames_fit(size.frames, spec, patch[0]):
-            faults.append(("frames", size.frames, _nearest_frames(size.frames, spec, patch[0])))
-        for key, value, cells in ("height", size.height, patch[1]), ("width", size.width, patch[2]):
-            unit = spec["space"] * cells
-            if value % unit:
-                below = value // unit * unit
-                faults.append((key, value, [n for n in (below, below + unit) if n]))
+        faults = [
+            (key, value, nearest)
+            for key, value, cells in zip(Size._fields, size, patch, strict=True)
+            if value not in (nearest := _nearest_legal(key, value, spec, cells))
+        ]
         if not faults:
             continue
         prefix = "" if config.buckets else "data."
@@ -106,14 +103,10 @@ def _rules(size: Size, spec: Spec, patch: Shape) -> str:
     return ", and ".join(rules)
 
 
-def _frames_fit(frames: int, spec: Spec, patch_frames: int) -> bool:
-    return (frames - 1) % spec["step"] == 0 and (
-        (frames - 1) // spec["time"] + 1
-    ) % patch_frames == 0
-
-
-def _nearest_frames(frames: int, spec: Spec, patch_frames: int) -> list[int]:
-    period = spec["step"] * patch_frames
-    nearby = range(max(1, frames - period), frames + period + 1)
-    legal = [count for count in nearby if _frames_fit(count, spec, patch_frames)]
-    return [n for n in legal if n < frames][-1:] + [n for n in legal if n > frames][:1]
+def _nearest_legal(key: str, value: int, spec: Spec, cells: int) -> list[int]:
+    """The legal lengths on either side of `value`, along an axis whose patch has `cells`."""
+    first = int(key == "frames")  # A video's first frame has a latent of its own.
+    step, scale = (spec["step"], spec["time"]) if first else (spec["space"], spec["space"])
+    nearby = range(first, value + step * cells + 1, step)
+    legal = [n for n in nearby if n and ((n - first) // scale + first) % cells == 0]
+    return [n for n in legal if n <= value][-1:] + [n for n in legal if n > value][:1]
