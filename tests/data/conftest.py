@@ -5,7 +5,7 @@ import torch
 
 from dsv_train.data import DataConfig, prepare
 from dsv_train.data.cache import encode_clips as encoding
-from dsv_train.data.decode.clips import Cut, cut_clip, read_frame_rate
+from dsv_train.data.decode.clips import Cut, cut_clip
 from dsv_train.data.decode.player import Player
 from dsv_train.errors import UserError
 from tests.data.media import numbers, write_dataset
@@ -55,8 +55,8 @@ def cache(tmp_path):
 
 
 def frame_rate_or_none(record):
-    with suppress(UserError):
-        return read_frame_rate(record.path, record.span)
+    with suppress(UserError), closing(Player(record.path, record.span)) as player:
+        return player.frame_rate
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from dsv_train.data.data_config import Size
 from dsv_train.data.decode.media_file import Span
 from dsv_train.data.decode.playback import BAD_RANGE, BadClip, Ticks
 from dsv_train.data.decode.player import Player
-from dsv_train.data.decode.video import faults_of, play
+from dsv_train.data.decode.video import faults_of
 
 _END_TOLERANCE_S = 1.0  # People round a video's length up to a whole second.
 
@@ -38,24 +38,6 @@ class Clip:
     own_fps: float | None  # The file's own frame rate, if it has one.
     is_converted: bool  # Whether display conversions changed its pixels.
     length: int  # The number of frames in the whole time range, at `fps`.
-
-
-def read_frame_rate(path: Path, span: Span) -> float | None:
-    with play(path, span) as playback:
-        return playback.fps if playback.timed else None
-
-
-def read_stated_seconds(path: Path, span: Span) -> float:
-    """The running time, from the header if that has one. It is 0 for pictures."""
-    with faults_of(path), closing(Player(path, span)) as player:
-        video = player.playback.video
-        if not player.playback.timed:
-            return 0.0
-        if video is not None and video.stream.duration:
-            return float(video.stream.duration * video.stream.time_base)
-        if video is not None and video.container.duration:
-            return float(video.container.duration / 1e6)
-        return player.seconds
 
 
 def is_outside(start: float | None, end: float | None, seconds: float) -> bool:
@@ -103,8 +85,7 @@ def cut_clip(player: Player, cut: Cut) -> Clip:
     }
     conversions = sorted(player.playback.conversions)
     notable = [key for key in remarks if remarks[key]] + conversions
-    own_fps = playback.fps if playback.timed else None
-    return Clip(np.stack(frames), fps, notable, own_fps, bool(conversions), length)
+    return Clip(np.stack(frames), fps, notable, player.frame_rate, bool(conversions), length)
 
 
 def _check_range(player: Player, cut: Cut) -> None:

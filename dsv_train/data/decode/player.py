@@ -31,6 +31,23 @@ class Player:
     def close(self) -> None:
         self._open.close()
 
+    @property
+    def frame_rate(self) -> float | None:
+        """The file's own rate. A still or a folder of frames has none."""
+        return self.playback.fps if self.playback.timed else None
+
+    @property
+    def stated_seconds(self) -> float:
+        """The running time, from the header if that has one. It is 0 for pictures."""
+        video = self.playback.video
+        if not self.playback.timed:
+            return 0.0
+        if video is not None and video.stream.duration:
+            return float(video.stream.duration * video.stream.time_base)
+        if video is not None and video.container.duration:
+            return float(video.container.duration / 1e6)
+        return self.seconds
+
     @cached_property
     def seconds(self) -> float:
         """The running time."""

@@ -88,12 +88,12 @@ class DecoderPool:
 
     def frame_rate(self, record: Record) -> float | None:
         """Returns None for a still, a folder of frames or an unusable file."""
-        answer, _ = self._ask(record, "rate")
+        answer, _ = self._ask(record, "frame_rate")
         return None if isinstance(answer, str) else answer
 
     def stated_seconds(self, record: Record) -> float | None:
         """Returns None for an unusable file."""
-        answer, _ = self._ask(record, "seconds")
+        answer, _ = self._ask(record, "stated_seconds")
         return None if isinstance(answer, str) else answer
 
     def close(self) -> None:

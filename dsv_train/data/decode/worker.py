@@ -6,21 +6,14 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from dsv_train.data.decode.clips import (
-    Clip,
-    Cut,
-    cut_clip,
-    read_clip,
-    read_frame_rate,
-    read_stated_seconds,
-)
+from dsv_train.data.decode.clips import Clip, Cut, cut_clip, read_clip
 from dsv_train.data.decode.media_file import Span
 from dsv_train.data.decode.playback import BadClip
 from dsv_train.data.decode.player import Player
 
 
 def serve(connection: Connection) -> None:
-    """Answer each request with a clip, a frame rate or a length, or with why there is none."""
+    """Answer each request with a clip or a property of its `Player`, or with why there is none."""
     import av  # noqa: F401  A broken installation must fail here, and not on every clip.
 
     player = None  # It stays open, since the next request is often for the same file.
@@ -31,16 +24,12 @@ def serve(connection: Connection) -> None:
         signal.alarm(int(timeout) + 10)
         answer: Clip | float | str | None
         try:
-            if task == "rate":
-                answer = read_frame_rate(path, span)
-            elif task == "seconds":
-                answer = read_stated_seconds(path, span)
-            elif task != "decord" or (answer := _try_decord(path, span, cut)) is None:
+            if task != "decord" or (answer := _try_decord(path, span, cut)) is None:
                 if player and (player.path, player.span) != (path, span):
                     player.close()
                     player = None
                 player = player or Player(path, span)
-                answer = cut_clip(player, cut)
+                answer = cut_clip(player, cut) if cut else getattr(player, task)
         except Exception as error:
             unexpected = f"broken: {type(error).__name__} in the decoder ({error})"
             answer = error.reason if isinstance(error, BadClip) else unexpected
