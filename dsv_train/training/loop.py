@@ -87,12 +87,13 @@ def train(config: Config, device: torch.device) -> int:
         return exit_code
     if config.attention.kind != "dense":
         trainer.attention.stages.log_summary()
-    logger.info("Finished. The metrics and checkpoints are in %s.", run_dir)
-    if config.trainer.steps <= config.frozen_steps:
+    if config.trainer.steps > config.frozen_steps:
+        logger.info("Finished. The metrics and checkpoints are in %s.", run_dir)
+    else:
         logger.warning(
             "No weight was trained, only the predictors: all %d steps were in the frozen warm-up. "
-            "To train the weights, raise trainer.steps above %d.",
-            *(config.trainer.steps, config.frozen_steps),
+            "To train the weights, raise trainer.steps above %d. The checkpoints are in %s.",
+            *(config.trainer.steps, config.frozen_steps, run_dir),
         )
     return 0
 
