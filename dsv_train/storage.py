@@ -7,14 +7,19 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 LOCK = ".lock"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 _POLL_SECONDS = 0.05
+# An NFS client remembers for up to 60 s that a file was absent, or which file had a name.
+_VISIBILITY_SECONDS = 90
+
+T = TypeVar("T")
 
 
 class Locked(OSError):
@@ -115,6 +120,18 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def once_visible(folder: Path, look: Callable[[], T]) -> T:
+    """Repeat `look` until it finds what another node has written to `folder`, or time is up."""
+    for _ in range(_VISIBILITY_SECONDS):
+        if found := look():
+            return found
+        time.sleep(1)
+        for place in folder.parent, folder:  # Opening a folder makes NFS revalidate its entries.
+            with suppress(OSError):
+                next(place.iterdir(), None)
+    return look()
 
 
 def _try_lock(descriptor: int, shared: bool) -> bool | None:

@@ -1,12 +1,10 @@
 """Bring a latent cache up to date with its dataset."""
 
 import logging
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -23,13 +21,10 @@ from dsv_train.data.encoders.codec import Shape, latent_shape
 from dsv_train.data.manifests.records import CACHE_MARKER
 from dsv_train.errors import UserError, writing_to
 from dsv_train.peers import Peers
+from dsv_train.storage import once_visible
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-# An NFS client remembers for up to 60 s that a file was absent, or which file had a name.
-_VISIBILITY_SECONDS = 90
 _PATIENCE = timedelta(days=21)  # Ranks wait for the one with the most clips to encode.
 _AFTER_FAILED_WRITE = "What is encoded is kept. To only read a finished cache, unset data.path."
 
@@ -105,7 +100,7 @@ def _holds_none_out(cache: LatentCache, saved: Description | None, validates: bo
 
 
 def _check_shared(folder: Path, rank: int) -> None:
-    if not _once_visible(folder, (folder / CACHE_MARKER).exists):
+    if not once_visible(folder, (folder / CACHE_MARKER).exists):
         raise UserError(
             f"Rank {rank} cannot see data.cache={folder}. "
             "Put the cache on a file system that all nodes share."
@@ -122,21 +117,9 @@ def _open_shared(folder: Path, index: str, description: Description, rank: int) 
                 return cache
         return None
 
-    if (cache := _once_visible((folder / index).parent, attempt)) is None:
+    if (cache := once_visible((folder / index).parent, attempt)) is None:
         raise UserError(
             f"Ranks 0 and {rank} see different caches at data.cache={folder}. "
             "Put it on a file system that all nodes share."
         )
     return cache
-
-
-def _once_visible(folder: Path, look: Callable[[], T]) -> T:
-    """Repeat `look` until it finds what another node has written to `folder`, or time is up."""
-    for _ in range(_VISIBILITY_SECONDS):
-        if found := look():
-            return found
-        time.sleep(1)
-        for place in folder.parent, folder:  # Opening a folder makes NFS revalidate its entries.
-            with suppress(OSError):
-                next(place.iterdir(), None)
-    return look()

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,8 +16,6 @@ from dsv_train.training.checkpoint.folders import list_checkpoints
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_WAIT = 3  # The ranks of a run that was just killed may still be on their way out.
-# An NFS client remembers that a folder was missing, by default for up to 60 s.
-_SECONDS_TO_APPEAR = 90
 
 
 @contextmanager
@@ -78,11 +75,8 @@ def _check_contents(run_dir: Path) -> None:
 
 
 def _check_shared(run_dir: Path, rank: int) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_APPEAR
-    while not run_dir.is_dir():
-        if time.monotonic() >= deadline:
-            raise UserError(
-                f"Rank {rank} cannot see run.dir={run_dir} after {_SECONDS_TO_APPEAR} s. Put it on "
-                "a file system that all nodes share."
-            )
-        time.sleep(0.5)
+    if not storage.once_visible(run_dir, run_dir.is_dir):
+        raise UserError(
+            f"Rank {rank} cannot see run.dir={run_dir}. Put it on a file system that all nodes "
+            "share."
+        )

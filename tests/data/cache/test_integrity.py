@@ -194,7 +194,7 @@ def test_a_rank_waits_until_nfs_shows_the_cache(clips, cache, tmp_path, decoded,
         if sum(waited) in (60, 120):
             shutil.copytree(old if sum(waited) == 60 else cache, view, dirs_exist_ok=True)
 
-    monkeypatch.setattr(preparation.time, "sleep", sleep)
+    monkeypatch.setattr("time.sleep", sleep)
     preparation._check_shared(view, rank=8)
     opened = preparation._open_shared(view, new.index, new.description, rank=8)
     assert (contents(opened), sum(waited)) == (contents(new), 120)

@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from dsv_train import storage
 from dsv_train.configs.load import load_config
 from dsv_train.errors import UserError
 from dsv_train.parallel import process
@@ -40,7 +41,7 @@ def test_a_node_waits_for_a_folder_that_nfs_shows_late(tmp_path, cache):
 
 
 def test_a_folder_that_never_appears_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "_SECONDS_TO_APPEAR", 0)
+    monkeypatch.setattr(storage, "_VISIBILITY_SECONDS", 0)
     with pytest.raises(UserError, match="Rank 8 cannot see"):
         run_folder._check_shared(tmp_path / "absent", 8)
 
