@@ -88,7 +88,11 @@ def choose_summary_settings(q: Tensor, selection: Selection) -> Settings:
         return Settings(small, small, small)
     if not is_hopper(q.device):
         return _ANY_GPU_WIDE if wide else _ANY_GPU
+    for_tiles = choose_settings(q, selection)
+    # The moments of float16 keys are in float32, which Hopper's own output and dQ do not take.
+    if for_tiles.query_grad.hopper and q.dtype == torch.bfloat16:
+        return for_tiles
     settings = _HOPPER_WIDE_SUMMARIES if wide else _HOPPER_SUMMARIES
-    # Hopper's own kernel for dK and dV serves the summaries too.
-    for_keys = choose_settings(q, selection).key_grads
-    return replace(settings, key_grads=for_keys) if for_keys.hopper else settings
+    if for_tiles.key_grads.hopper:
+        return replace(settings, key_grads=for_tiles.key_grads)
+    return settings

@@ -6,14 +6,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dsv_train.kernels.selection import run_lengths
+from dsv_train.kernels import attention_cpu
+from dsv_train.kernels.selection import Selection, run_lengths
 from dsv_train.kernels.summarised_attention import Skipped
 
 _SCORE_ELEMENTS = 1 << 20
 
 
-def merge(q: Tensor, skipped: Skipped, out: Tensor, lse: Tensor, stats: Tensor) -> None:
-    """Add the summaries to the selected tiles' `out` and `lse`, and fill `stats`."""
+def forward(
+    qkv: tuple[Tensor, ...],
+    selection: Selection,
+    skipped: Skipped,
+    outputs: tuple[Tensor, Tensor, Tensor],
+) -> None:
+    """Fill the output, the log-sum-exp, and each query's spread and skipped share."""
+    (q, k, v), (out, lse, stats) = qkv, outputs
+    attention_cpu.forward(q, k, v, selection, out, lse)
     keys, values, with_keys, with_values = _unpack(skipped, lse.dtype)
     for rows, scaled, logits in _chunks(q, keys, skipped):
         spread = (scaled @ with_keys * scaled).sum(3, keepdim=True).clamp(min=0).sqrt()
@@ -33,16 +41,17 @@ def merge(q: Tensor, skipped: Skipped, out: Tensor, lse: Tensor, stats: Tensor) 
 
 def backward(
     grad_out: Tensor,
-    q: Tensor,
+    qkv: tuple[Tensor, ...],
+    selection: Selection,
     skipped: Skipped,
-    out: Tensor,
-    lse: Tensor,
-    stats: Tensor,
-    grads: tuple[Tensor, Tensor, Tensor],
+    outputs: tuple[Tensor, Tensor, Tensor],
+    grads: tuple[Tensor, ...],
 ) -> None:
-    """grads: dQ, to which the summaries' share is added, and those of the means and moments."""
+    """Fill `grads`: those of q, k, v, the means and the moments."""
+    (q, k, v), (out, lse, stats), (dq, dk, dv, d_means, d_moments) = qkv, outputs, grads
+    # Given the merged output and log-sum-exp, the selected tiles' share needs no change.
+    attention_cpu.backward(grad_out, q, k, v, out, lse, selection, (dq, dk, dv))
     keys, values, with_keys, with_values = _unpack(skipped, lse.dtype)
-    dq, d_means, d_moments = grads
     means_sum, moments_sum = lse.new_zeros(d_means.shape), lse.new_zeros(d_moments.shape)
     for rows, scaled, logits in _chunks(q, keys, skipped):
         grad = grad_out[:, :, rows].to(lse.dtype)

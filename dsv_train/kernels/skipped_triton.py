@@ -2,6 +2,9 @@
 
 Every query passes over all T summaries, with its group's selected tiles masked by a bitmap. The
 lift and the tilt depend on the query alone, so they are applied outside the loops.
+
+Hopper's kernels do this in the same launch as the selected tiles. The portable ones here follow
+that launch, and add to its results.
 """
 
 import torch
@@ -9,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dsv_train.kernels import key_major
+from dsv_train.kernels import attention_triton, key_major, query_major
 from dsv_train.kernels.attention_triton import aligned, kernels_for, packed
 from dsv_train.kernels.row_access import (
     LOG2_E,
@@ -22,56 +25,65 @@ from dsv_train.kernels.row_access import (
     store_rows,
     view,
 )
-from dsv_train.kernels.selection import count_runs
+from dsv_train.kernels.selection import Selection, count_runs
 from dsv_train.kernels.settings import Setting, choose_summary_settings
+from dsv_train.kernels.skipped_terms import bits_of, corrections, length_bias, selected_bits
 from dsv_train.kernels.summaries_triton import count_splits, strip_for, sum_products
 from dsv_train.kernels.summarised_attention import Skipped
 
 _SIZES = ["heads", "num_queries", "num_keys"]
 _LOG2_E = tl.constexpr(LOG2_E)
-_ROW_BITS = tl.constexpr(128)  # A bitmap's row is padded to the largest block of summaries.
 
 
-def merge(q: Tensor, skipped: Skipped, out: Tensor, lse: Tensor, stats: Tensor) -> None:
-    """Add the summaries to the selected tiles' `out` and base-2 `lse`, and fill `stats`."""
-    tensors = (view(aligned(q)), view(out), lse, stats, _selected_bits(skipped))
-    _launch_by_query(
-        _merge_kernel, tensors, q, skipped, choose_summary_settings(q, skipped.selection).forward
-    )
+def forward(
+    qkv: tuple[Tensor, ...],
+    selection: Selection,
+    skipped: Skipped,
+    outputs: tuple[Tensor, Tensor, Tensor],
+) -> None:
+    """Fill the output, the base-2 log-sum-exp, and each query's spread and skipped share."""
+    (q, k, v), (out, lse, stats) = map(aligned, qkv), outputs
+    setting, bits = choose_summary_settings(q, selection).forward, selected_bits(skipped)
+    if setting.hopper:
+        kernels_for(query_major, setting).forward(
+            q, k, v, packed(selection), out, lse, setting, (skipped, bits, (stats,))
+        )
+    else:
+        attention_triton.forward(q, k, v, selection, out, lse)
+        _launch_by_query(_merge_kernel, (view(q), view(out), lse, stats, bits), q, skipped, setting)
 
 
 def backward(
     grad_out: Tensor,
-    q: Tensor,
+    qkv: tuple[Tensor, ...],
+    selection: Selection,
     skipped: Skipped,
-    out: Tensor,
-    lse: Tensor,
-    stats: Tensor,
-    grads: tuple[Tensor, Tensor, Tensor],
+    outputs: tuple[Tensor, Tensor, Tensor],
+    grads: tuple[Tensor, ...],
 ) -> None:
-    """grads: dQ, to which the summaries' share is added, and those of the means and moments."""
-    grad_out, q, out = map(aligned, (grad_out, q, out))
-    dq, d_means, d_moments = grads
-    settings, bits = choose_summary_settings(q, skipped.selection), _selected_bits(skipped)
+    """Fill `grads`: those of q, k, v, the means and the moments."""
+    grad_out, q, k, v, out = map(aligned, (grad_out, *qkv, outputs[0]))
+    (_, lse, stats), (dq, dk, dv, d_means, d_moments) = outputs, grads
+    settings, bits = choose_summary_settings(q, selection), selected_bits(skipped)
     # For each query: its lse and out . grad_out as a summary sees them, and its weights in the
     # gradients of the two moments.
-    shifted = stats.new_empty(*skipped.selection.counts.shape, 2, skipped.selection.group_size)
-    weights = stats.new_empty(stats.shape)
-    tensors = (*map(view, (grad_out, q, out, dq)), lse, stats, shifted, weights, bits)
-    _launch_by_query(_skipped_dq_kernel, tensors, q, skipped, settings.query_grad)
+    shifted = stats.new_empty(*selection.counts.shape, 2, selection.group_size)
+    weights = torch.empty_like(stats)
+    if settings.query_grad.hopper:
+        exact, selection = torch.empty_like(shifted), packed(selection)
+        kernels_for(query_major, settings.query_grad).query_grad(
+            *(grad_out, q, k, v, out, lse, selection, dq, exact, settings.query_grad),
+            (skipped, bits, (stats, shifted, weights)),
+        )
+        kernels_for(key_major, settings.key_grads).key_grads(
+            grad_out, q, k, v, exact, selection, dk, dv, settings.key_grads
+        )
+    else:
+        attention_triton.backward(grad_out, q, k, v, out, lse, selection, (dq, dk, dv))
+        tensors = (*map(view, (grad_out, q, out, dq)), lse, stats, shifted, weights, bits)
+        _launch_by_query(_skipped_dq_kernel, tensors, q, skipped, settings.query_grad)
     sum_products(q, grad_out, d_moments, weights=weights)
     _mean_grads(grad_out, q, shifted, bits, skipped, d_means, settings.key_grads)
-
-
-def _selected_bits(skipped: Skipped) -> Tensor:
-    """int32 [B * H * G, words]: bit t of a row is set if that group selects tile t."""
-    selection, num_tiles = packed(skipped.selection), skipped.summaries.means.shape[2]
-    words = count_runs(num_tiles, _ROW_BITS.value) * _ROW_BITS.value // 32
-    bits = selection.counts.new_zeros(selection.counts.numel(), words)
-    _mark_kernel[(len(bits),)](
-        selection.tiles, selection.counts, bits, words, selection.tiles.shape[3], BLOCK=256
-    )
-    return bits
 
 
 def _shared_arguments(q: Tensor, skipped: Skipped, setting: Setting) -> dict[str, object]:
@@ -151,29 +163,6 @@ def _mean_grads(
     d_means.copy_(total)
 
 
-@triton.jit(do_not_specialize=["words", "width"])
-def _mark_kernel(
-    tiles_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    bits_ptr: tl.tensor,
-    words: tl.tensor,
-    width: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    count = tl.load(counts_ptr + row)
-    for start in range(0, count, BLOCK):
-        slots = start + tl.arange(0, BLOCK)
-        tiles = tl.load(tiles_ptr + row * width + slots, mask=slots < count, other=0)
-        places = bits_ptr + row * words + tiles // 32
-        tl.atomic_or(places, 1 << (tiles % 32), mask=slots < count, sem="relaxed")
-
-
-@triton.jit
-def _bits_of(bits_ptr: tl.tensor, row: tl.tensor, num_tiles: tl.tensor) -> tl.tensor:
-    return bits_ptr + row.to(tl.int64) * (tl.cdiv(num_tiles, _ROW_BITS) * (_ROW_BITS // 32))
-
-
 @triton.jit
 def _mask_bias(bits_ptr: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """-inf for the selected ones among BLOCK tiles, and otherwise 0. Loads only scalars."""
@@ -182,13 +171,6 @@ def _mask_bias(bits_ptr: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr) -> tl
     for index in tl.static_range(BLOCK // 32):
         words = tl.where(offsets // 32 == index, tl.load(bits_ptr + start // 32 + index), words)
     return tl.where((words & (1 << (offsets % 32))) != 0, -float("inf"), 0.0)
-
-
-@triton.jit
-def _length_bias(tiles: tl.tensor, num_keys: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """log2 of each tile's length over a whole tile's: -inf past the end."""
-    lengths = tl.minimum(num_keys - tiles * TILE, TILE)
-    return tl.where(lengths > 0, tl.log2(tl.maximum(lengths, 1) / TILE), -float("inf"))
 
 
 @triton.jit
@@ -223,14 +205,6 @@ def _times_moment(
     return acc
 
 
-@triton.jit
-def _corrections(spread: tl.tensor, knee: tl.tensor, TILE: tl.constexpr) -> tuple:
-    """The lift in base 2, with a whole tile's log n added, and beta / sigma."""
-    beta = tl.minimum(spread, knee)
-    lift = beta * (spread - beta / 2) * _LOG2_E + tl.log2(tl.full([1], TILE, tl.float32))
-    return lift, tl.where(beta < spread, beta / tl.maximum(spread, 1e-30), 1.0)
-
-
 @triton.jit(do_not_specialize=_SIZES)
 def _merge_kernel(
     q_view: tl.tuple,
@@ -255,7 +229,7 @@ def _merge_kernel(
 ) -> None:
     row, head, queries, end = _find_queries(num_queries, GROUP, BLOCK_QUERIES)
     num_tiles, inside = tl.cdiv(num_keys, TILE), queries < end
-    bits_ptr = _bits_of(bits_ptr, row, num_tiles)
+    bits_ptr = bits_of(bits_ptr, row, num_tiles)
     q_rows, out_rows = head_rows(q_view, head, heads, end), head_rows(out_view, head, heads, end)
     key_rows = head_rows(means_view, head, heads, num_tiles)
     value_rows = (key_rows[0] + HEAD, key_rows[1], num_tiles)
@@ -265,7 +239,7 @@ def _merge_kernel(
     q = load_strip(q_rows, queries, 0, HEAD, BLOCK_HEAD)
     variance = tl.sum(_times_moment(q_rows, queries, with_keys, HEAD, BLOCK_HEAD, STRIP) * q, 1)
     spread = tl.sqrt(tl.maximum(variance, 0.0)) * SCALE
-    lift, ratio = _corrections(spread, tl.load(knees_ptr + head % heads), TILE)
+    lift, ratio = corrections(spread, tl.load(knees_ptr + head % heads), TILE)
     lse_ptr += head * num_queries + queries
     # Starting from the selected tiles' peak keeps a row finite even if it has no summary.
     exact = tl.load(lse_ptr, mask=inside, other=0.0) - lift
@@ -277,7 +251,7 @@ def _merge_kernel(
         for start in range(whole if PARTIAL else 0, num_tiles if PARTIAL else whole, BLOCK_TILES):
             bias = _mask_bias(bits_ptr, start, BLOCK_TILES)
             if PARTIAL:
-                bias += _length_bias(start + offsets, num_keys, TILE)
+                bias += length_bias(start + offsets, num_keys, TILE)
             keys = load_rows(key_rows, start, offsets, HEAD, BLOCK_HEAD, PARTIAL)
             logits = dot(q, keys.T) * (SCALE * _LOG2_E) + bias[None, :]
             new_peak = tl.maximum(peak, tl.max(logits, 1))
@@ -329,7 +303,7 @@ def _skipped_dq_kernel(
 ) -> None:
     row, head, queries, end = _find_queries(num_queries, GROUP, BLOCK_QUERIES)
     num_tiles, inside = tl.cdiv(num_keys, TILE), queries < end
-    bits_ptr = _bits_of(bits_ptr, row, num_tiles)
+    bits_ptr = bits_of(bits_ptr, row, num_tiles)
     q_rows, grad_rows = head_rows(q_view, head, heads, end), head_rows(grad_view, head, heads, end)
     key_rows = head_rows(means_view, head, heads, num_tiles)
     value_rows = (key_rows[0] + HEAD, key_rows[1], num_tiles)
@@ -338,7 +312,7 @@ def _skipped_dq_kernel(
     pairs = head * 2 * num_queries + queries
     spread = tl.load(stats_ptr + pairs, mask=inside, other=0.0)
     share = tl.load(stats_ptr + pairs + num_queries, mask=inside, other=0.0)
-    lift, ratio = _corrections(spread, tl.load(knees_ptr + head % heads), TILE)
+    lift, ratio = corrections(spread, tl.load(knees_ptr + head % heads), TILE)
     lse = tl.load(lse_ptr + head * num_queries + queries, mask=inside, other=0.0) - lift
 
     q = load_strip(q_rows, queries, 0, HEAD, BLOCK_HEAD)
@@ -361,7 +335,7 @@ def _skipped_dq_kernel(
         for start in range(whole if PARTIAL else 0, num_tiles if PARTIAL else whole, BLOCK_TILES):
             bias = _mask_bias(bits_ptr, start, BLOCK_TILES)
             if PARTIAL:
-                bias += _length_bias(start + offsets, num_keys, TILE)
+                bias += length_bias(start + offsets, num_keys, TILE)
             keys = load_rows(key_rows, start, offsets, HEAD, BLOCK_HEAD, PARTIAL)
             values = load_rows(value_rows, start, offsets, HEAD, BLOCK_HEAD, PARTIAL)
             logits = dot(q, keys.T) * (SCALE * _LOG2_E) + bias[None, :]
@@ -420,7 +394,7 @@ def _mean_grads_kernel(
         group = step // PARTS
         first = group * GROUP + step % PARTS * BLOCK_QUERIES
         end = tl.minimum((group + 1) * GROUP, num_queries)
-        row_bits = _bits_of(bits_ptr, head * num_groups + group, num_tiles)
+        row_bits = bits_of(bits_ptr, head * num_groups + group, num_tiles)
         bias = _mask_bias(row_bits, start, BLOCK_TILES)
         q = load_rows(head_rows(q_view, head, heads, end), first, offsets, HEAD, BLOCK_HEAD)
         grad = load_rows(head_rows(grad_view, head, heads, end), first, offsets, HEAD, BLOCK_HEAD)

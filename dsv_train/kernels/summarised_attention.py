@@ -150,9 +150,9 @@ def _forward(
         summaries = Summaries(means.contiguous(), moments.contiguous(), num_keys)
         in_clip = Selection(clip_tiles, clip_counts, group_size, tile_size)
         selection = Selection(tiles, counts, group_size, tile_size, ends)
+        skipped = Skipped(summaries, in_clip, knees.contiguous())
         with torch.cuda.device_of(q), torch.autocast(q.device.type, enabled=False):
-            attention.backend_for(q).forward(q, k, v, selection, out, lse)
-            _backend(q).merge(q, Skipped(summaries, in_clip, knees.contiguous()), out, lse, stats)
+            _backend(q).forward((q, k, v), selection, skipped, (out, lse, stats))
     return out, lse, stats
 
 
@@ -177,20 +177,19 @@ def _backward(
     tile_size: int,
     num_keys: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    dq, dk, dv, d_means, d_moments = _empty_grads(
-        grad_out, out, lse, stats, q, k, v, means, moments
-    )
+    grads = _empty_grads(grad_out, out, lse, stats, q, k, v, means, moments)
     if not q.numel():
-        return dq, dk.zero_(), dv.zero_(), d_means.zero_(), d_moments.zero_()
+        for grad in grads:
+            grad.zero_()
+        return grads
     summaries = Summaries(means.contiguous(), moments.contiguous(), num_keys)
     in_clip = Selection(clip_tiles, clip_counts, group_size, tile_size)
-    skipped, grads = Skipped(summaries, in_clip, knees.contiguous()), (dq, d_means, d_moments)
+    skipped = Skipped(summaries, in_clip, knees.contiguous())
     selection = Selection(tiles, counts, group_size, tile_size, ends)
     with torch.cuda.device_of(q), torch.autocast(q.device.type, enabled=False):
-        # Given the merged output and log-sum-exp, the selected tiles' share needs no change.
-        attention.backend_for(q).backward(grad_out, q, k, v, out, lse, selection, (dq, dk, dv))
-        _backend(q).backward(grad_out, q, skipped, out, lse.contiguous(), stats.contiguous(), grads)
-    return dq, dk, dv, d_means, d_moments
+        outputs = out, lse.contiguous(), stats.contiguous()
+        _backend(q).backward(grad_out, (q, k, v), selection, skipped, outputs, grads)
+    return grads
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

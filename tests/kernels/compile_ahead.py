@@ -62,6 +62,7 @@ def launch_all(capability, dtype, head_size, group_size, tile_size):
             whole_heads = x.new_zeros(*rows, 8, head_size)
             select_triton.select(whole_heads, x, selection, 0, True, None)
             launch_summaries(x, lse, selection)
+            launch_summaries(x, lse, padded)
 
 
 def launch_summaries(x, lse, selection):
@@ -73,8 +74,9 @@ def launch_summaries(x, lse, selection):
     skipped = Skipped(summaries, selection, torch.ones(heads))
     summaries_triton.forward(x, x, selection.tile_size, summaries)
     summaries_triton.backward(x, x, selection.tile_size, means, summaries, x, x)
-    skipped_triton.merge(x, skipped, x, lse, stats)
-    skipped_triton.backward(x, x, skipped, x, lse, stats, (x, means, moments))
+    qkv, outputs = (x, x, x), (x, lse, stats)
+    skipped_triton.forward(qkv, selection, skipped, outputs)
+    skipped_triton.backward(x, qkv, selection, skipped, outputs, (*qkv, means, moments))
 
 
 def main():

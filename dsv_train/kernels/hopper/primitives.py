@@ -67,21 +67,35 @@ def fetch_rows(
     slot: gl.tensor,
     PART: gl.constexpr,
     arrived: gl.shared_memory_descriptor,
+    COLUMN: gl.constexpr = 0,
 ) -> None:
-    """Start copying BOX tokens into rows PART * BOX onward of matrix `slot`."""
+    """Start copying BOX tokens, from COLUMN on, into rows PART * BOX onward of matrix `slot`."""
     boxes, matrices = memory
     DOWN: gl.constexpr = matrices.shape[1] // BOX
     ACROSS: gl.constexpr = matrices.shape[2] // BOX
     # A swizzled matrix lies in memory as strips of BOX columns.
     for strip in gl.static_range(ACROSS):
         box = boxes.index((slot * ACROSS + strip) * DOWN + PART)
-        tma.async_copy_global_to_shared(source, [batch, head, token, strip * BOX], arrived, box)
+        corner = [batch, head, token, COLUMN + strip * BOX]
+        tma.async_copy_global_to_shared(source, corner, arrived, box)
 
 
 @gluon.jit
 def start_dots(a: gl.tensor, b: gl.shared_memory_descriptor, blank: gl.tensor) -> gl.base_value:
     """Start a @ b.T, which comes in the layout of `blank`. Wait for it with warpgroup_mma_wait."""
     return warpgroup_mma(a, b.permute((1, 0)), blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def row_dots(a: gl.tensor, b: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Of each row of `a` with the same row of `b`, in float32."""
+    products = a.to(gl.float32) * gl.convert_layout(b, a.type.layout).to(gl.float32)
+    return gl.convert_layout(gl.sum(products, 1), LAYOUT)
+
+
+@gluon.jit
+def scale_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return (x * gl.convert_layout(factors, gl.SliceLayout(1, x.type.layout))[:, None]).to(x.dtype)
 
 
 @gluon.jit
