@@ -1,6 +1,7 @@
 """The quality study's training runs, on the real trainer: a mature dense start, and one arm."""
 
 import gc
+import json
 import math
 import time
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from dsv_train.data import Batch
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sampling.generate import Request, sample_latents
 from dsv_train.sparsity.steering import DENSE
+from dsv_train.training.checkpoint.snapshot import take_snapshot
 from dsv_train.training.loss_guard import Gaps, check_is_due, measure_gaps, run_check
 from dsv_train.training.step import accumulate_gradients, train_step
 from dsv_train.training.trainer import Trainer, build_trainer
@@ -50,7 +52,7 @@ BRANCH = [
 ]
 # Streams of clips that no two uses share. An arm adds its seed to ARM and GUARD.
 HALF, FULL, ARM, GUARD, SCORED, SPREAD = (1000 * n for n in range(6))
-GRADIENT_CLIPS, SPREAD_CHECKS, SAMPLES = 8, 12, 2
+GRADIENT_CLIPS, SPREAD_CHECKS, SAMPLES, KEPT_FRAMES = 8, 12, 2, 4
 CURVE = [0.125 * 2 ** (rung / 4) for rung in (-2, 0, 1, 2, 3, 4)]  # Rungs of the guard's ladder.
 
 Rows = list[dict[str, float]]
@@ -131,6 +133,9 @@ class Study:
 
         rows = _train(trainer, clips, self.steps)
         rows[0] |= first_check
+        if probe_guard:  # For benchmarks/parallel_table.py.
+            state = json.dumps(take_snapshot(trainer).state)
+            (self.folder / f"profile-{seed}.json").write_text(state)
         result |= _timings(rows, trainer.config.attention.observe_every) | {
             "keys": 1 - fmean(row["sparsity"] for row in rows),
             "checks": {row["step"]: row["output_gap"] for row in rows if "output_gap" in row},
@@ -252,10 +257,11 @@ def _timings(rows: Rows, observe_every: int) -> dict[str, float]:
 
 
 def _sample(trainer: Trainer, clips: MovingClips) -> Tensor:
-    """uint8 [samples, frames, side, side, 3]"""
+    """uint8 [samples, frames, side, side, 3], with a few evenly spaced frames of each video."""
     shape, text = (clips.latent_channels, *clips.shapes[0]), torch.zeros(1, TEXT_DIM)
     requests = [Request("", "", text, seed, shape) for seed in range(SAMPLES)]
     config = trainer.config.sample
     with torch.compiler.set_stance("force_eager"):
         latents = torch.cat([x for _, x in sample_latents(trainer, requests, config)])
-    return clips.codec.decode(latents).cpu().contiguous()
+    frames = np.linspace(0, clips.frames - 1, KEPT_FRAMES).round().astype(int)
+    return clips.codec.decode(latents)[:, frames].cpu().contiguous()
