@@ -23,7 +23,7 @@ import torch
 from dsv_train.attention.selectors import WindowSelector
 from dsv_train.bench.kernel_timing import time_call
 from dsv_train.errors import UserError, check_range
-from dsv_train.parallel.planning.cost import Demand, Job, Passes, rank_seconds
+from dsv_train.parallel.planning.cost import Demand, Job, Passes, query_shares, rank_seconds
 from dsv_train.parallel.planning.network import Network
 from dsv_train.parallel.planning.rates import (
     FORMAT_VERSION,
@@ -149,7 +149,7 @@ def list_cases(head_size: int, seed: int, host: bool, tiny: bool) -> Iterator[Ca
         counts = tiles([0.125] * heads if kind == "window" else densities, job.tokens)
         counts = None if kind == "dense" else counts
         plan = solve(job, Demand(counts), head_ranks=head_ranks)
-        busy = sorted(set(plan.owners))
+        busy = np.flatnonzero(query_shares(plan).any(1)).tolist()
         # The other head sizes get fewer, to leave them time at all.
         for owner in busy[: replayed if head_size == 128 else min(replayed, 2)]:
             yield "check", kind, job, counts, plan, plan.rank_at(owner, plan.sequence_ranks // 2)
@@ -167,7 +167,7 @@ def measure(role: str, kind: str, job: Job, counts: Counts, plan: Plan, rank: in
         selector = WindowSelector(AttentionConfig(), nearest, knees)
     shape = {name: getattr(job, name) for name in ("tokens", "ranks", "heads", "head_size")}
     described = {"role": role, "kind": kind, "shape": shape, "itemsize": job.passes.itemsize}
-    described |= {"counts": counts, "plan": asdict(plan), "rank": rank}
+    described |= {"counts": counts, "plan": plan.to_json(), "rank": rank}
     return described | asdict(replay(job, plan, rank, selector, DEVICE))
 
 
@@ -198,7 +198,7 @@ def timed(case: Json, rates: Json | None = None) -> Timed:
     job = make_job(**case["shape"], kind=case["kind"])
     job = replace(job, passes=Passes(itemsize=case["itemsize"]))
     job = replace(job, rates=parse_rates(rates, job.head_size)) if rates else job
-    plan = Plan(**case["plan"] | {"owners": tuple(case["plan"]["owners"])})
+    plan = Plan.from_json(case["plan"])
     demand = Demand(case["counts"], {plan.sequence_ranks: case["remote"]})
     return Timed((job, demand, plan, case["rank"]), case["forward"], case["backward"])
 

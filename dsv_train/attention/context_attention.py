@@ -1,6 +1,7 @@
 """One block's attention over a clip that several ranks share."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -31,7 +32,9 @@ class ContextAttention:
         bounds = token_bounds(tokens, link.ranks.size)
         self.plan, self.tap = plan, Tap()
         self.heads = HeadExchange(link, plan, bounds, device)
-        self.sequence = SequenceExchange(link, plan, bounds, device)
+        self.sequences = [SequenceExchange(link, plan, bounds, device)] * len(self.heads.rounds)
+        if plan.slices:
+            self.sequences[-1] = SequenceExchange(link, plan, bounds, device, sliced=True)
         self.splits_heads, self.splits_sequence = plan.head_ranks > 1, plan.sequence_ranks > 1
 
     # Transfer sizes depend on the data, which no compiled graph can hold.
@@ -48,12 +51,15 @@ class ContextAttention:
         self.tap(q, k, v)
         exchange = self.heads
         if not self.splits_heads:
-            return self._attend(iter((q, k, v)), None, selector, text)
-        rounds = zip(exchange.to_heads(q, k, v), exchange.heads, strict=True)
-        returns = [
-            exchange.start_return(number, self._attend(arriving, heads, selector, text))
-            for number, (arriving, heads) in enumerate(rounds)
-        ]
+            (sequence,) = self.sequences
+            share = Share(None, sequence.first_token)
+            return self._attend(iter((q, k, v)), share, sequence, selector, text)
+        rounds = zip(exchange.rounds, exchange.to_heads(q, k, v), self.sequences, strict=True)
+        returns = []
+        for ours, arriving, sequence in rounds:
+            share = Share(ours.heads, ours.first_query)
+            out = self._attend(arriving, share, sequence, selector, text)
+            returns.append(exchange.start_return(ours, out))
         return exchange.to_tokens(returns, len(q))
 
     @torch.compiler.disable
@@ -67,44 +73,48 @@ class ContextAttention:
     def _attend(
         self,
         arriving: Iterator[Tensor],
-        heads: Tensor | None,
+        share: Share,
+        sequence: SequenceExchange,
         selector: Selector | None,
         text: TextKeys | None,
     ) -> Tensor:
-        """arriving: q, k and v of these heads, or of all."""
-        if text is not None and heads is not None:
-            text = text.of_heads(heads)
+        """arriving: q, k and v of this share."""
+        if text is not None and share.heads is not None:
+            text = text.of_heads(share.heads)
         if selector is None:
-            parts = self._dense(arriving, text)
+            parts = self._dense(arriving, sequence, text)
         else:
-            parts = self._sparse(arriving, heads, selector, text)
+            parts = self._sparse(arriving, share, sequence, selector, text)
         if len(parts) == 1:
             return parts[0]
         return torch.cat([part.transpose(1, 2) for part in parts], dim=2).transpose(1, 2)
 
-    def _dense(self, arriving: Iterator[Tensor], text: TextKeys | None) -> list[Tensor]:
+    def _dense(
+        self, arriving: Iterator[Tensor], sequence: SequenceExchange, text: TextKeys | None
+    ) -> list[Tensor]:
         q, k, v = arriving
         if not self.splits_sequence:
             return [_dense_attention(q, k, v, text)]
-        parts = self.sequence.parts
+        parts = sequence.parts
         return [
             _dense_attention(queries, *gathered, None if text is None else text.of_heads(heads))
             for queries, heads, gathered in zip(
-                parts.split(q), parts.heads, self.sequence.gather_parts(k, v), strict=True
+                parts.split(q), parts.heads, sequence.gather_parts(k, v), strict=True
             )
         ]
 
     def _sparse(
         self,
         arriving: Iterator[Tensor],
-        ours: Tensor | None,
+        share: Share,
+        sequence: SequenceExchange,
         selector: Selector,
         text: TextKeys | None,
     ) -> list[Tensor]:
-        q, k, sequence = next(arriving), next(arriving), self.sequence
+        q, k = next(arriving), next(arriving)
         # V is still on its way while the keys are selected.
-        gather = sequence.gather if self.splits_sequence else None
-        share = Share(ours, sequence.first_token, gather)
+        if self.splits_sequence:
+            share = replace(share, gather_keys=sequence.gather)
         selection = selector(q, k, share)
         knees = None if selector.knees is None else share.of_heads(selector.knees)
         v = next(arriving)

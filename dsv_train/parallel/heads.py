@@ -1,14 +1,39 @@
 """Head-parallel (Ulysses) attention: trade a share of the tokens for a share of the heads."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dsv_train.parallel.exchange import Arrival, Link
-from dsv_train.parallel.rank_plan import Plan, count_rounds
+from dsv_train.parallel.rank_plan import Plan, Slice, count_rounds
 from dsv_train.parallel.rows import place_rows, restore_rows
+
+
+class _Traffic(NamedTuple):
+    """One tensor's way from the tokens to the heads, in rows of one clip."""
+
+    sent: dict[int, int]
+    received: dict[int, int]
+    length: int  # The tokens that arrive.
+
+    def rows(self, batch: int) -> tuple[dict[int, int], dict[int, int]]:
+        return (
+            {rank: batch * rows for rank, rows in self.sent.items()},
+            {rank: batch * rows for rank, rows in self.received.items()},
+        )
+
+
+class Round(NamedTuple):
+    """The heads that a rank computes in one call."""
+
+    heads: Tensor
+    first_query: int  # In the clip.
+    of_queries: _Traffic  # The output returns the same way.
+    of_keys: _Traffic  # And of the values.
 
 
 class HeadExchange:
@@ -17,21 +42,45 @@ class HeadExchange:
     A rank's heads travel in a few rounds, so that the other rounds' transfers overlap the
     computation of one. Rows are ordered by round, owner, token, clip and head. What arrives from
     several ranks is then already one sequence.
+
+    The shared heads make up the last round. Each rank of such a head gets its own slice of the
+    queries, and a copy of the keys and values.
     """
 
     def __init__(self, link: Link, plan: Plan, bounds: list[int], device: torch.device) -> None:
         self.link = link
-        rank, rounds = link.ranks.rank, count_rounds(plan, bounds[-1])
+        rank, width, count = link.ranks.rank, plan.head_ranks, count_rounds(plan, bounds[-1])
         head_rank, sequence_rank = plan.cell_of(rank)
-        owned = [plan.heads_of(owner) for owner in range(plan.head_ranks)]
-        shares = [
-            [heads[len(heads) * n // rounds : len(heads) * (n + 1) // rounds] for heads in owned]
-            for n in range(rounds)
-        ]
-        self.heads = [_to_device(share[head_rank], device) for share in shares]  # Of each round.
         self._tokens = bounds[rank + 1] - bounds[rank]
+        # The ranks that take our tokens, and those that give our cell its tokens.
+        takers = [plan.rank_at(owner, rank // width) for owner in range(width)]
+        givers = range(sequence_rank * width, (sequence_rank + 1) * width)
+        first, last = bounds[givers.start], bounds[givers.stop]
+
+        def whole(heads: Sequence[int]) -> _Traffic:
+            """heads: how many each head rank takes."""
+            sent = {taker: n * self._tokens for taker, n in zip(takers, heads, strict=True)}
+            received = {r: heads[head_rank] * (bounds[r + 1] - bounds[r]) for r in givers}
+            return _Traffic(sent, received, last - first)
+
+        self.rounds: list[Round] = []
+        messages: list[list[int]] = []
+        owned = [plan.heads_of(owner) for owner in range(width)]
+        for n in range(count):
+            share = [each[len(each) * n // count : len(each) * (n + 1) // count] for each in owned]
+            traffic = whole([len(heads) for heads in share])
+            self.rounds.append(Round(_to_device(share[head_rank], device), first, traffic, traffic))
+            messages += share
+
+        self._copies = Counter(each.head for each in plan.slices)
+        if plan.slices:
+            keys = whole([owner < len(plan.slices) for owner in range(width)])
+            start, heads, queries = _slice_queries(plan, bounds, rank, keys)
+            self.rounds.append(Round(_to_device(heads, device), first + start, queries, keys))
+            # A head's slices go to ascending ranks, so its rows are in order as one message.
+            messages += [[head] for head in self._copies]
+
         # For each head: the heads of earlier messages, those of its own, and its place among them.
-        messages = [heads for share in shares for heads in share]
         earlier = accumulate(map(len, messages), initial=0)
         seats = {
             head: (before, len(heads), place)
@@ -39,32 +88,33 @@ class HeadExchange:
             for place, head in enumerate(heads)
         }
         self._seats = _to_device([seats[head] for head in sorted(seats)], device).T
-        # The heads that each rank takes of our tokens, and the tokens that each gives our cell.
-        takers = [plan.rank_at(owner, rank // plan.head_ranks) for owner in range(plan.head_ranks)]
-        self._takers = [dict(zip(takers, map(len, share), strict=True)) for share in shares]
-        givers = range(sequence_rank * plan.head_ranks, (sequence_rank + 1) * plan.head_ranks)
-        self._givers = {giver: bounds[giver + 1] - bounds[giver] for giver in givers}
 
-    def to_heads(self, *tensors: Tensor) -> list[Iterator[Tensor]]:
-        """Send all rounds at once. Each tensor is waited for only when the caller takes it."""
-        batch, _, _, size = tensors[0].shape
+    def to_heads(self, q: Tensor, *others: Tensor) -> list[Iterator[Tensor]]:
+        """Send all rounds of q, k and v at once. Each is waited for when the caller takes it."""
+        batch, _, _, size = q.shape
         places = self._places(batch)
-        counts = [self._row_counts(n, batch) for n in range(len(self.heads))]
-        sizes = [sum(ours.values()) for ours, _ in counts]
-        ordered = [place_rows(_token_major(x), places, len(places)) for x in tensors]
-        pieces = [x.split(sizes) if len(sizes) > 1 else (x,) for x in ordered]
+        sizes = [batch * sum(each.of_queries.sent.values()) for each in self.rounds]
+        ordered = [place_rows(_token_major(x), places, len(places)) for x in (q, *others)]
+        queries, *keys = (x.split(sizes) if len(sizes) > 1 else (x,) for x in ordered)
+        if self._copies:
+            keys = [(*pieces[:-1], self._copy_shared(pieces[-1])) for pieces in keys]
 
-        def start(n: int) -> Iterator[Tensor]:
-            arrivals = [self.link.start(rows[n], *counts[n]) for rows in pieces]
-            shape = (sum(self._givers.values()), batch, len(self.heads[n]), size)
-            return (arrival().view(shape).permute(1, 2, 0, 3) for arrival in arrivals)
+        def start(rows: Tensor, traffic: _Traffic, heads: Tensor) -> Arrival:
+            arrival = self.link.start(rows, *traffic.rows(batch))
+            shape = (traffic.length, batch, len(heads), size)
+            return lambda: arrival().view(shape).permute(1, 2, 0, 3)
 
-        return [start(n) for n in range(len(counts))]
+        rounds: list[Iterator[Tensor]] = []
+        for n, (heads, _, of_queries, of_keys) in enumerate(self.rounds):
+            arrivals = [start(queries[n], of_queries, heads)]
+            arrivals += [start(pieces[n], of_keys, heads) for pieces in keys]
+            rounds.append(arrival() for arrival in arrivals)
+        return rounds
 
-    def start_return(self, round_number: int, x: Tensor) -> Arrival:
+    def start_return(self, ours: Round, x: Tensor) -> Arrival:
         """Send one round's output back to the ranks that hold its tokens."""
-        ours, cells = self._row_counts(round_number, len(x))
-        return self.link.start(x.permute(2, 0, 1, 3).flatten(0, 2), cells, ours)
+        received, sent = ours.of_queries.rows(len(x))
+        return self.link.start(x.permute(2, 0, 1, 3).flatten(0, 2), sent, received)
 
     def to_tokens(self, returns: Sequence[Arrival], batch: int) -> Tensor:
         pieces = [arrival() for arrival in returns]
@@ -79,11 +129,28 @@ class HeadExchange:
         turns = torch.arange(count, device=place.device).view(self._tokens, batch, 1)
         return (earlier * count + place + turns.transpose(0, 1) * siblings).flatten()
 
-    def _row_counts(self, round_number: int, batch: int) -> tuple[dict[int, int], dict[int, int]]:
-        takers, width = self._takers[round_number], len(self.heads[round_number])
-        ours = {rank: self._tokens * batch * heads for rank, heads in takers.items()}
-        cells = {rank: tokens * batch * width for rank, tokens in self._givers.items()}
-        return ours, cells
+    def _copy_shared(self, rows: Tensor) -> Tensor:
+        """Each shared head's rows, once for each of its slices."""
+        by_head = zip(rows.chunk(len(self._copies)), self._copies.values(), strict=True)
+        # In the backward pass, `expand` adds the gradients of the copies in fp32.
+        return torch.cat([x.expand(copies, -1, -1) for x, copies in by_head]).flatten(0, 1)
+
+
+def _slice_queries(
+    plan: Plan, bounds: list[int], rank: int, keys: _Traffic
+) -> tuple[int, list[int], _Traffic]:
+    """The start of this rank's slice in its cell, its head if it has one, and the queries' way."""
+
+    def rows(part: Slice | None, giver: int) -> int:
+        first = bounds[giver - giver % plan.head_ranks]
+        return part.overlap(bounds[giver] - first, bounds[giver + 1] - first) if part else 0
+
+    ours = plan.slice_of(plan.cell_of(rank)[0])
+    sent = {taker: rows(plan.slice_of(owner), rank) for owner, taker in enumerate(keys.sent)}
+    received = {giver: rows(ours, giver) for giver in keys.received}
+    if ours is None:
+        return 0, [], _Traffic(sent, received, keys.length)
+    return ours.start, [ours.head], _Traffic(sent, received, sum(received.values()))
 
 
 def _token_major(x: Tensor) -> Tensor:

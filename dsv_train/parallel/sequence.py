@@ -27,7 +27,10 @@ class SequenceExchange:
     computed, and only one part's messages take memory at a time.
     """
 
-    def __init__(self, link: Link, plan: Plan, bounds: list[int], device: torch.device) -> None:
+    def __init__(
+        self, link: Link, plan: Plan, bounds: list[int], device: torch.device, sliced: bool = False
+    ) -> None:
+        """sliced: for the round of the shared heads, and not for the whole ones."""
         self.link, self.tokens = link, bounds[-1]
         head_rank, sequence_rank = plan.cell_of(link.ranks.rank)
         edges = bounds[:: plan.head_ranks]
@@ -36,8 +39,11 @@ class SequenceExchange:
         self._stops = torch.tensor(edges[1:]).to(device, non_blocking=True)
         self.first_token, self._own = edges[sequence_rank], self._lengths[sequence_rank]
 
-        count = count_parts(plan.most_heads, max(self._lengths))
-        self.parts = Parts(len(plan.heads_of(head_rank)), count, device)
+        if sliced:
+            self.parts = Parts(int(head_rank < len(plan.slices)), 1, device)
+        else:
+            count = count_parts(plan.most_whole_heads, max(self._lengths))
+            self.parts = Parts(len(plan.heads_of(head_rank)), count, device)
 
     def gather(self, x: Tensor) -> Tensor:
         """[B, H, our tokens, D] -> [B, H, all tokens, D]."""

@@ -1,7 +1,7 @@
 """Times one rank's share of a plan on one device, with the real exchange code and no network."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -79,8 +79,8 @@ def replay(
     if len(lengths) > 1:
         raise ValueError(f"{job.tokens} tokens do not fall evenly on {job.ranks} ranks.")
     dtype = torch.bfloat16 if job.passes.itemsize == 2 else torch.float32
-    clips, own, heads = job.passes.clips, lengths.pop(), plan.heads_of(plan.cell_of(rank)[0])
-    most = clips * job.head_size * max(2 * len(heads) * job.tokens, job.heads * own)
+    clips, own = job.passes.clips, lengths.pop()
+    most = clips * job.head_size * 2 * max(plan.most_heads * job.tokens, job.heads * own)
     noise = torch.randn(most + _STARTS * _STRIDE, dtype=dtype, device=device)
     shape = (4, clips, own, job.heads, job.head_size)
     *inputs, grad = torch.randn(shape, dtype=dtype, device=device).transpose(2, 3)
@@ -94,8 +94,9 @@ def replay(
         device,
     )
     remote = np.ones(job.heads)
-    if selector is not None and attend.splits_sequence and heads:
-        remote[heads] = _remote_shares(attend, selector, q.detach(), k.detach())
+    if selector is not None and attend.splits_sequence:
+        for heads, shares in _remote_shares(attend, selector, q.detach(), k.detach()):
+            remote[heads] = shares
     return Replay(forward, backward, remote.tolist())
 
 
@@ -146,12 +147,13 @@ class _Clock:
 
 def _remote_shares(
     attend: ContextAttention, selector: Selector, q: Tensor, k: Tensor
-) -> list[float]:
-    if attend.splits_heads:
-        ((q, k),) = attend.heads.to_heads(q, k)  # A sequence split has one round.
-    sequence = attend.sequence
-    selection = selector(q, k, Share(attend.heads.heads[0], sequence.first_token, sequence.gather))
-    size = selection.tile_size
-    needed = selection.mask(count_runs(sequence.tokens, size)).any(2).float()
-    first, last = sequence.first_token // size, (sequence.first_token + q.shape[2]) // size
-    return torch.cat([needed[..., :first], needed[..., last:]], dim=2).mean((0, 2)).tolist()
+) -> Iterator[tuple[list[int], list[float]]]:
+    """Each round's heads, and the share of the other cells' keys that they fetch."""
+    rounds = attend.heads.to_heads(q, k) if attend.splits_heads else [iter((q, k))]
+    for ours, (q, k), sequence in zip(attend.heads.rounds, rounds, attend.sequences, strict=True):
+        selection = selector(q, k, Share(ours.heads, ours.first_query, sequence.gather))
+        size = selection.tile_size
+        needed = selection.mask(count_runs(sequence.tokens, size)).any(2).float()
+        first, last = sequence.first_token // size, (sequence.first_token + k.shape[2]) // size
+        remote = torch.cat([needed[..., :first], needed[..., last:]], dim=2)
+        yield ours.heads.tolist(), remote.mean((0, 2)).tolist()

@@ -1,6 +1,8 @@
 """Every kind of plan computes whole-clip attention, and sends the bytes that were predicted."""
 
+from functools import partial
 from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -10,9 +12,9 @@ from dsv_train.attention.context_attention import ContextAttention
 from dsv_train.parallel.exchange import Link
 from dsv_train.parallel.mesh import build_mesh
 from dsv_train.parallel.parallel_config import ParallelConfig, divisors
-from dsv_train.parallel.planning.cost import Demand, Passes, plan_bytes
+from dsv_train.parallel.planning.cost import Demand, Passes, cell_lengths, plan_bytes
 from dsv_train.parallel.planning.network import measured_network
-from dsv_train.parallel.rank_plan import Plan, token_bounds
+from dsv_train.parallel.rank_plan import Plan, Slice, token_bounds
 from dsv_train.parallel.rows import take_rows
 from dsv_train.peers import RankGroup
 from dsv_train.sparsity.attention_config import AttentionConfig
@@ -22,6 +24,30 @@ from tests.ranks import run_on_ranks
 
 DENSITIES = (0.1, 0.6, 0.2, 0.35, 0.1)
 SINGLE_KEYS = AttentionConfig(group_size=32, tile_size=1, probes=1, keep_own=False, rank=8)
+
+
+def sharing_cases(head_ranks, ranks, inside, tokens):
+    """Cells differ in length, so a head's last slice is cut short in some."""
+    longest = max(cell_lengths(tokens, ranks, head_ranks))
+
+    def plan(owners, *teams):
+        slices = [
+            Slice(head, *span) for head, starts in teams for span in pairwise((*starts, longest))
+        ]
+        return Plan(head_ranks, ranks // head_ranks, owners, inside, tuple(slices))
+
+    teams = [(3, (0, 128)), (1, (0, 256))][: head_ranks // 2]
+    shared = dict(teams)
+    owners = tuple(None if head in shared else head % 3 % head_ranks for head in range(5))
+    mixed, alone = plan(owners, *teams), plan((None,), (0, range(0, 128 * head_ranks, 128)))
+    return [
+        Case(mixed, tokens, None, clips=2),
+        Case(mixed, tokens, DENSITIES, clips=2, recompute=True),
+        Case(mixed, tokens, DENSITIES, dtype=torch.bfloat16, in_parts=False),
+        Case(alone, tokens, (0.1,), config=SINGLE_KEYS),
+        # The last ranks have no slice.
+        Case(plan((None, 1), (0, (0,))), tokens, (0.3, 0.2)),
+    ]
 
 
 def cases_for(ranks):
@@ -40,6 +66,8 @@ def cases_for(ranks):
                 Case(idle, tokens, None, recompute=True),
                 Case(idle, tokens, (0.02, 0.1), config=SINGLE_KEYS),
             ]
+            if head_ranks > 1:
+                cases += sharing_cases(head_ranks, ranks, inside, tokens)
     return [*cases, Case(Plan(ranks, 1, (1, 0, 1, 1, 0)), 131, DENSITIES, clips=2)]
 
 
@@ -51,15 +79,25 @@ def runs(request):
     return [(case, *zip(*ranks, strict=True)) for case, ranks in zip(cases, by_case, strict=True)]
 
 
-def remote_shares(case, selection, cells):
-    """[B, H], from the mask of every query against every key."""
+def remote_shares(case, selection, cells, queries=slice(None)):
+    """[B, H], from the mask of every query against every key. queries: those of each cell."""
     ranks = case.plan.head_ranks * case.plan.sequence_ranks
     mask, keys = selection.token_mask(case.tokens, case.tokens), 0
     for start, stop in pairwise(token_bounds(case.tokens, ranks)[:: ranks // cells]):
-        needed = mask[:, :, start:stop].any(2)
+        needed = mask[:, :, start:stop][:, :, queries].any(2)
         needed[..., case.tokens - case.tokens % selection.tile_size :] = True
         keys += needed[..., :start].sum(2) + needed[..., stop:].sum(2)
     return keys.double() / ((cells - 1) * case.tokens)
+
+
+def fetched_shares(case):
+    """[H]. That of a shared head is the mean of its slices'."""
+    shares = partial(remote_shares, case, whole_clip(case)[1], case.plan.sequence_ranks)
+    by_head = []
+    for head in range(len(case.plan.owners)):
+        spans = [slice(*span) for each, *span in case.plan.slices if each == head] or [slice(None)]
+        by_head.append(fmean(shares(span)[:, head].mean() for span in spans))
+    return by_head
 
 
 def test_outputs_and_gradients_match_the_whole_clip(runs):
@@ -68,7 +106,7 @@ def test_outputs_and_gradients_match_the_whole_clip(runs):
 
 
 def test_survey_measures_the_union_for_every_split(runs):
-    partial = 0
+    below_one = 0
     for case, _, _, surveys in runs:
         if surveys[0]:
             _, selection = whole_clip(case)
@@ -76,15 +114,15 @@ def test_survey_measures_the_union_for_every_split(runs):
             assert list(surveys[0]) == divisors(len(surveys))[1:]
             for cells, shares in surveys[0].items():
                 assert list(shares) == remote_shares(case, selection, cells)[0].tolist()
-                partial += min(shares) < 1
-    assert partial
+                below_one += min(shares) < 1
+    assert below_one
 
 
 def test_predicted_bytes_equal_counted_bytes(runs):
     for case, _, sent, _ in runs:
         config, cells, remote = case.config, case.plan.sequence_ranks, {}
         if case.counts is not None and cells > 1:
-            remote[cells] = remote_shares(case, whole_clip(case)[1], cells).mean(0).tolist()
+            remote[cells] = fetched_shares(case)
         job = make_job(
             case.tokens,
             len(sent),

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from dsv_train.attention.context_attention import ContextAttention
 from dsv_train.parallel.exchange import Link
 from dsv_train.parallel.mesh import Mesh
-from dsv_train.parallel.rank_plan import Plan
+from dsv_train.parallel.rank_plan import Plan, Slice
 from dsv_train.peers import RankGroup
 from dsv_train.sparsity.attention_config import AttentionConfig
 from tests.parallel.exchange_cases import Case, check_results, on_this_rank, run_cases
@@ -72,7 +72,8 @@ def test_exchanges_under_nccl(tmp_path):
 def test_exchanges_between_two_ranks_on_one_gpu(tmp_path):
     head_wise = cases_for(Plan(2, 1, (0, 1, 0)))
     idle_rank = cases_for(Plan(2, 1, (1, 1, 1)))[::2]
-    cases = [*head_wise, *idle_rank, *cases_for(Plan(1, 2, (0, 0, 0)))]
+    shared = cases_for(Plan(2, 1, (0, None, 1), slices=(Slice(1, 0, 512), Slice(1, 512, 1317))))
+    cases = [*head_wise, *idle_rank, *shared, *cases_for(Plan(1, 2, (0, 0, 0)))]
     by_case = zip(*launch(tmp_path, 2, "gloo", run_cases, cases), strict=True)
     for case, ranks in zip(cases, by_case, strict=True):
         check_results(case, [results for results, *_ in ranks])

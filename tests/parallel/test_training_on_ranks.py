@@ -105,16 +105,26 @@ def test_plans_change_in_mid_run_and_the_result_does_not(slow_device):
     fixed, free = zip(*run_on_ranks(2, train_all, runs), strict=True)
     for outcomes in (fixed, free):
         check_outcomes(outcomes, train_alone(Run()))
-    # The costly head, which moves on by one with each block and step, has a rank to itself.
-    assert [[plan.owners for plan in step] for step in fixed[0].plans] == [
-        [(0, 1, 1), (0, 1, 0)],
-        [(0, 1, 0), (0, 0, 1)],
-    ]
-    # Three equal heads do not balance on two ranks. Tiles of 9, 3 and 3 do better.
-    assert [row["block_0/head_ranks"] for row in free[0].rows] == [1, 2]
-    costly, others = 9 * 64 + 10, 6 * 64 + 2 * 10  # Keys, and each head's 10 summaries.
-    imbalance = free[0].rows[1]["block_0/load_imbalance"]
-    assert imbalance == pytest.approx(2 * costly / (costly + others))
+    # The costly head moves on by one with each block and step, and the two ranks share it.
+    shared = [[plan.owners.index(None) for plan in step] for step in fixed[0].plans]
+    assert shared == [[0, 1], [1, 2]]
+    # Three equal dense heads balance on two ranks if one of them is shared.
+    assert [row["block_0/head_ranks"] for row in free[0].rows] == [2, 2]
+    assert free[0].rows[0]["block_0/load_imbalance"] == pytest.approx((630 + 374) / 945)
+    costly, middle, light = (tiles * 64 + 10 for tiles in (9, 4, 2))  # With 10 summaries each.
+    # The rank with the light head takes 384 of the costly head's 630 queries.
+    imbalance = fixed[0].rows[1]["block_0/load_imbalance"]
+    assert imbalance == pytest.approx(2 * (light + costly * 384 / 630) / (costly + middle + light))
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_shared_heads_on_a_split_sequence_match_one_rank(slow_device, compiled):
+    layout = split(4, 2, slow_device, KEEP, f"trainer.compile={compiled}")
+    runs = [Run(overrides, layout, shapes=((8, 8, 16),)) for overrides in (DSV, DENSE, WINDOW)]
+    runs = runs[:1] if compiled else runs
+    for run, *outcomes in zip(runs, *run_on_ranks(4, train_all, runs), strict=True):
+        assert all(plan.slices for plan in outcomes[0].plans[1])
+        check_outcomes(outcomes, train_alone(run.alone))
 
 
 def count_and_predict_bytes():

@@ -14,9 +14,8 @@ from dsv_train.parallel.planning.rates import Launches, Rates, Work
 from dsv_train.parallel.rank_plan import Plan, count_parts, token_bounds
 
 _EXCHANGE_SECONDS = 30e-6  # The latency of an all-to-all. Assumed, not measured.
-_PER_RANK = np.array(Work(calls=1, sparse_calls=1, fetches=1, parts=1), dtype=bool)
-# What trainer.recompute=keep_attention does not repeat.
-_KEPT = np.array(Work(dense_flops=1, sparse_flops=1, scores=1), dtype=bool)
+# The work that a slice of the queries divides. trainer.recompute=keep_attention does not repeat it.
+_PER_QUERY = np.array(Work(dense_flops=1, sparse_flops=1, scores=1), dtype=bool)
 
 
 @dataclass(frozen=True)
@@ -67,22 +66,60 @@ class Demand:
         return np.array(self.remote[sequence_ranks]) if measured else np.ones(heads)
 
 
-class Costs(NamedTuple):
-    """A head rank takes by_count[its number of heads] plus the by_head of each, in seconds."""
+@dataclass(frozen=True)
+class Costs:
+    """The seconds of one split in all passes, for the longest cell on the worst-placed rank.
 
-    by_head: list[float]
-    by_count: list[float]
-    floor: float  # The host's launches. They run beside the rest, so no rank takes less.
+    No overlap is counted on. Every rank sends to every head rank, so a head exchange lasts as long
+    as its busiest rank needs, for all ranks alike.
+    """
 
-    def slowest(self, owners: tuple[int, ...]) -> float:
-        loads, counts = np.bincount(owners, self.by_head), np.bincount(owners)
-        return float((loads + np.take(self.by_count, counts)).max(initial=self.floor))
+    head_ranks: int
+    queries: int  # Of the longest cell,
+    fewest_queries: int  # and of the shortest.
+    of_queries: list[float]  # For each head. Its slices divide this among them.
+    of_keys: list[float]  # For each head. Each of its slices costs this again.
+    taking: float  # The transfers of q, k, v and the output for the rank that takes a head,
+    giving: float  # and for each rank that gives its tokens of a head.
+    # The GPU's seconds, then the host's. Whole heads are one call, and slices are another.
+    per_call: tuple[float, float]
+    per_part: tuple[float, float]
+
+    def finish(self, load: float, most: int, shared: int, slices: int, widest: float) -> float:
+        """The block's seconds, if its busiest rank spends `load` on its heads.
+
+        most: the most whole heads on a rank. shared: the number of shared heads.
+        widest: the largest slice's share of its head's queries.
+        """
+        calls = (most > 0) + (slices > 0)
+        parts = count_parts(most, self.queries) * (most > 0) + (slices > 0)
+        trading = max(most * self.taking, (len(self.of_keys) - shared) * self.giving)
+        # A slice takes all of k and v, and its share of q and the output.
+        trading += max(((slices > 0) + widest) * self.taking, (slices + shared) * self.giving) / 2
+        on_gpu = calls * self.per_call[0] + parts * self.per_part[0] + trading + load
+        return max(on_gpu, calls * self.per_call[1] + parts * self.per_part[1])
+
+    def seconds(self, plan: Plan) -> float:
+        shares = query_shares(plan)
+        load = (shares * self.of_queries + (shares > 0) * self.of_keys).sum(1).max()
+        widest = max((stop - start for _, start, stop in plan.slices), default=0) / self.queries
+        shape = plan.most_whole_heads, plan.owners.count(None), len(plan.slices)
+        return self.finish(float(load), *shape, widest)
 
 
-def head_work(
-    job: Job, demand: Demand, sequence_ranks: int, queries: int, parts: int
-) -> np.ndarray:
-    """[H, kinds of `Work`] in one pass over a cell of this many queries."""
+def query_shares(plan: Plan) -> np.ndarray:
+    """[head ranks, H]: the share of each head's queries that a head rank computes."""
+    shares = np.zeros((plan.head_ranks, len(plan.owners)))
+    for head, owner in enumerate(plan.owners):
+        if owner is not None:
+            shares[owner, head] = 1
+    for rank, (head, start, stop) in enumerate(plan.slices):
+        shares[rank, head] = (stop - start) / plan.slices[-1].stop
+    return shares
+
+
+def head_work(job: Job, demand: Demand, sequence_ranks: int, queries: int) -> np.ndarray:
+    """[H, kinds of `Work`] in one pass over a cell of this many queries, without `_call_work`."""
     clips, row = job.passes.clips, job.head_size * job.passes.itemsize
     sparse, split = demand.counts is not None, sequence_ranks > 1
     flops = 4 * job.head_size * clips * queries * _kept_keys(job, demand)
@@ -90,33 +127,34 @@ def head_work(
     scores = clips * count_runs(queries, job.group_size) * job.probes * job.tokens
     gathered = 2 * clips * keys * row * split
     amounts = {
-        "dense_flops": flops * (not sparse),
-        "sparse_flops": flops * sparse,
+        "sparse_flops" if sparse else "dense_flops": flops,
         "scores": scores * sparse,
         "query_bytes": clips * queries * row,
         "gathered_bytes": gathered,
-        "calls": 1,
-        "sparse_calls": sparse,
-        "fetches": sparse and split,
         "picked_bytes": gathered * sparse,
-        "parts": parts,
     }
-    return np.stack([np.full(job.heads, amounts[kind], float) for kind in Work._fields], axis=1)
+    work = np.zeros((job.heads, len(Work._fields)))
+    for kind, amount in amounts.items():
+        work[:, Work._fields.index(kind)] = amount
+    return work
 
 
 def rank_work(job: Job, demand: Demand, plan: Plan, rank: int) -> Work:
     head_rank, sequence_rank = plan.cell_of(rank)
     queries = cell_lengths(job.tokens, job.ranks, plan.head_ranks)[sequence_rank]
-    parts = fetch_parts(job, demand, plan.head_ranks, plan.most_heads)
-    work = head_work(job, demand, plan.sequence_ranks, queries, parts)
-    return Work(*np.where(_PER_RANK, work[0], work[plan.heads_of(head_rank)].sum(0)).tolist())
+    shares = query_shares(plan)[head_rank, :, None]
+    work = head_work(job, demand, plan.sequence_ranks, queries)
+    total = (work * np.where(_PER_QUERY, shares, shares > 0)).sum(0)
+    for parts, _ in _calls(job, plan, head_rank):
+        total += _call_work(job, demand, plan.head_ranks, parts)
+    return Work(*total.tolist())
 
 
 def rank_launches(job: Job, demand: Demand, plan: Plan, rank: int) -> Launches:
     """In one pass."""
-    parts = fetch_parts(job, demand, plan.head_ranks, plan.most_heads)
-    heads = len(plan.heads_of(plan.cell_of(rank)[0]))
-    return _launches(job, demand, plan.head_ranks, parts)._replace(filled_parts=min(parts, heads))
+    calls = _calls(job, plan, plan.cell_of(rank)[0])
+    launches = [_call_launches(job, demand, plan.head_ranks, *call) for call in calls]
+    return Launches(*map(sum, zip(*launches, strict=True)))
 
 
 def rank_seconds(job: Job, demand: Demand, plan: Plan, rank: int) -> float:
@@ -127,56 +165,66 @@ def rank_seconds(job: Job, demand: Demand, plan: Plan, rank: int) -> float:
     return float(max(on_gpu, on_host))
 
 
-def fetch_parts(job: Job, demand: Demand, head_ranks: int, most_heads: int) -> int:
-    """In how many parts all ranks fetch selected keys; 0 if they fetch none."""
-    if demand.counts is None or head_ranks == job.ranks:
-        return 0
-    return count_parts(most_heads, max(cell_lengths(job.tokens, job.ranks, head_ranks)))
-
-
-def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool, parts: int) -> Costs:
-    """All passes of the longest cell, on the worst-placed rank. No overlap is counted on."""
-    sequence_ranks, passes = job.ranks // head_ranks, job.passes
+def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -> Costs:
+    sequence_ranks, passes, rates = job.ranks // head_ranks, job.passes, job.rates
     queries = max(cell_lengths(job.tokens, job.ranks, head_ranks))
-    repeats = np.where(_KEPT, 1 + (passes.recompute == "all"), passes.forwards)
-    work = head_work(job, demand, sequence_ranks, queries, parts)
-    seconds = work * (np.array(job.rates.forward) * repeats + job.rates.backward)
-    by_head, fixed = seconds[:, ~_PER_RANK].sum(1), seconds[0, _PER_RANK].sum()
-
+    repeats = np.where(_PER_QUERY, 1 + (passes.recompute == "all"), passes.forwards)
+    working = np.array(rates.forward) * repeats + rates.backward
+    launching = np.array(rates.host_forward) * passes.forwards + rates.host_backward
+    seconds = head_work(job, demand, sequence_ranks, queries) * working
     taking, giving, fetching = _byte_seconds(job.network, head_ranks, sequence_ranks, heads_inside)
-    by_head += _fetched_bytes(job, demand, sequence_ranks) / sequence_ranks * fetching
-    traded = np.maximum(
-        np.arange(job.heads + 1) * queries * taking, job.heads * queries / head_ranks * giving
-    )
+    fetches = _fetched_bytes(job, demand, sequence_ranks) / sequence_ranks * fetching
+
+    def call(parts: int) -> tuple[float, float]:
+        on_gpu = np.dot(_call_work(job, demand, head_ranks, parts), working)
+        on_host = np.dot(_call_launches(job, demand, head_ranks, parts, parts), launching)
+        return float(on_gpu), float(on_host)
+
+    (on_gpu, on_host), with_a_part = call(0), call(1)
     exchanges = (4 * (head_ranks > 1) + 3 * (sequence_ranks > 1)) * (passes.forwards + 1)
-    by_count = fixed + exchanges * _EXCHANGE_SECONDS + traded * _traded_row_bytes(job)
-    launching = np.array(job.rates.host_forward) * passes.forwards + job.rates.host_backward
-    floor = float(np.dot(_launches(job, demand, head_ranks, parts), launching))
-    return Costs(by_head.tolist(), by_count.tolist(), floor)
+    traded = 4 * queries * _row_bytes(job)
+    return Costs(
+        head_ranks,
+        queries,
+        min(cell_lengths(job.tokens, job.ranks, head_ranks)),
+        of_queries=seconds[:, _PER_QUERY].sum(1).tolist(),
+        of_keys=(seconds[:, ~_PER_QUERY].sum(1) + fetches).tolist(),
+        taking=traded * taking,
+        giving=traded / head_ranks * giving,
+        per_call=(on_gpu + exchanges * _EXCHANGE_SECONDS, on_host),
+        per_part=(with_a_part[0] - on_gpu, with_a_part[1] - on_host),
+    )
 
 
 def plan_seconds(job: Job, demand: Demand, plan: Plan) -> float:
     """The slowest rank's computation and communication, forward and backward."""
-    parts = fetch_parts(job, demand, plan.head_ranks, plan.most_heads)
-    return split_costs(job, demand, plan.head_ranks, plan.heads_inside, parts).slowest(plan.owners)
+    return split_costs(job, demand, plan.head_ranks, plan.heads_inside).seconds(plan)
 
 
 def plan_bytes(job: Job, demand: Demand, plan: Plan) -> int:
-    """What all ranks together send to other ranks, forward and backward."""
-    rows = job.tokens * job.heads
-    for rank, length in enumerate(cell_lengths(job.tokens, job.ranks, 1)):
+    """What all ranks together send to other ranks, forward and backward.
+
+    Each slice is taken to fetch its head's share of the remote keys, which is the most it can.
+    """
+    copies = (query_shares(plan) > 0).sum(0)
+    rows = job.tokens * (job.heads + int(copies.sum()))  # Of q, and of k.
+    bounds = token_bounds(job.tokens, job.ranks)
+    for rank, (start, stop) in enumerate(pairwise(bounds)):
         head_rank, sequence_rank = plan.cell_of(rank)
         if sequence_rank == rank // plan.head_ranks:
-            rows -= length * plan.owners.count(head_rank)
-    fetched = _fetched_bytes(job, demand, plan.sequence_ranks).sum()
-    return rows * _traded_row_bytes(job) + round(fetched)
+            rows -= 2 * (stop - start) * plan.owners.count(head_rank)
+            if ours := plan.slice_of(head_rank):
+                first = bounds[sequence_rank * plan.head_ranks]
+                rows -= stop - start + ours.overlap(start - first, stop - first)
+    fetched = (copies * _fetched_bytes(job, demand, plan.sequence_ranks)).sum()
+    return 2 * rows * _row_bytes(job) + round(fetched)  # The output goes as q does, and v as k.
 
 
 def plan_imbalance(job: Job, demand: Demand, plan: Plan) -> float:
     """The query-key pairs of the busiest rank, over the mean of the ranks."""
     keys = _kept_keys(job, demand)
     queries = max(cell_lengths(job.tokens, job.ranks, plan.head_ranks))
-    most = np.bincount(plan.owners, keys).max() * queries
+    most = (query_shares(plan) * keys).sum(1).max() * queries
     return float(most * job.ranks / (keys.sum() * job.tokens))
 
 
@@ -189,7 +237,7 @@ class Memory(NamedTuple):
 
 
 def rank_memory(job: Job, demand: Demand, head_ranks: int, heads: int) -> Memory:
-    """For a rank with this many heads, and a clip that needs every remote key, as any clip may."""
+    """For a rank with this many heads or slices, and a clip that needs every remote key."""
     clips, row = job.passes.clips, job.head_size * job.passes.itemsize
     queries = max(cell_lengths(job.tokens, job.ranks, head_ranks))
     cell, whole = clips * heads * queries * row, clips * job.tokens * row
@@ -200,7 +248,7 @@ def rank_memory(job: Job, demand: Demand, head_ranks: int, heads: int) -> Memory
     results = cell + 4 * (3 if summarised else 1) * clips * heads * queries + indices
     if head_ranks == job.ranks:
         return Memory(results, 3 * cell, (4 + 2 * (job.ranks > 1)) * cell + indices)
-    part = count_runs(heads, count_parts(heads, queries))
+    part = _widest_part(heads, queries)
     # dK and dV of one part, then the same as messages that leave and that arrive.
     return Memory(results, cell + 2 * heads * whole + indices, 4 * cell + 5 * part * whole)
 
@@ -210,12 +258,35 @@ def cell_lengths(tokens: int, ranks: int, head_ranks: int) -> tuple[int, ...]:
     return tuple(b - a for a, b in pairwise(token_bounds(tokens, ranks)[::head_ranks]))
 
 
-def _launches(job: Job, demand: Demand, head_ranks: int, parts: int) -> Launches:
-    """Of the rank with the most heads."""
+@lru_cache(maxsize=4096)
+def _widest_part(heads: int, queries: int) -> int:
+    """Of this many heads or fewer, since fewer heads may come in fewer and wider parts."""
+    return max((count_runs(n, count_parts(n, queries)) for n in range(1, heads + 1)), default=0)
+
+
+def _calls(job: Job, plan: Plan, head_rank: int) -> list[tuple[int, int]]:
+    """For the whole heads, then the slices: all ranks' parts, and those that this rank fills."""
+    calls = []
+    if most := plan.most_whole_heads:
+        parts = count_parts(most, max(cell_lengths(job.tokens, job.ranks, plan.head_ranks)))
+        calls.append((parts, min(parts, plan.owners.count(head_rank))))
+    if plan.slices:
+        calls.append((1, int(head_rank < len(plan.slices))))
+    return calls
+
+
+def _call_work(job: Job, demand: Demand, head_ranks: int, parts: int) -> Work:
+    sparse = demand.counts is not None
+    fetches = sparse and head_ranks < job.ranks
+    return Work(calls=1, sparse_calls=sparse, fetches=fetches, parts=parts * fetches)
+
+
+def _call_launches(job: Job, demand: Demand, head_ranks: int, parts: int, filled: int) -> Launches:
     if job.ranks == 1:  # Attention is then part of the block's compiled graph.
         return Launches()
     sparse, split = demand.counts is not None, head_ranks < job.ranks
-    return Launches(1, sparse, head_ranks > 1, split, parts > 0, parts, parts)
+    fetches = sparse and split
+    return Launches(1, sparse, head_ranks > 1, split, fetches, parts * fetches, filled * fetches)
 
 
 def _kept_keys(job: Job, demand: Demand) -> np.ndarray:
@@ -226,10 +297,10 @@ def _kept_keys(job: Job, demand: Demand) -> np.ndarray:
     return exact + job.summaries * count_runs(job.tokens, job.tile_size)
 
 
-def _traded_row_bytes(job: Job) -> int:
-    """For one head of one token: q, k, v and the output, in every pass."""
+def _row_bytes(job: Job) -> int:
+    """Of one head of one token, in every pass."""
     passes = job.passes
-    return 4 * (passes.forwards + 1) * passes.clips * job.head_size * passes.itemsize
+    return (passes.forwards + 1) * passes.clips * job.head_size * passes.itemsize
 
 
 def _fetched_bytes(job: Job, demand: Demand, sequence_ranks: int) -> np.ndarray:

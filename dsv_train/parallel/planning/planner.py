@@ -1,7 +1,6 @@
 """Each block's plan for each clip length, as sparsity drifts. Numbers only, alike on all ranks."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import cache
 from typing import Any
 
@@ -89,7 +88,7 @@ class Planner:
                 {
                     "block": block,
                     "tokens": tokens,
-                    "plan": asdict(plan) | {"owners": list(plan.owners)},
+                    "plan": plan.to_json(),
                     "counts": list(demand.counts or ()),
                     "remote": {str(cells): list(row) for cells, row in demand.remote.items()},
                 }
@@ -101,7 +100,7 @@ class Planner:
         """Plans that need more memory than this planner has are left out."""
         self.remote, self._sparse, self._gains = read_remote_shares(saved), {}, {}
         for entry in saved["plans"]:
-            plan = Plan(**entry["plan"] | {"owners": tuple(entry["plan"]["owners"])})
+            plan = Plan.from_json(entry["plan"])
             remote = {int(cells): tuple(row) for cells, row in entry["remote"].items()}
             demand = Demand(tuple(entry["counts"]), remote)
             job = self.job(entry["tokens"])

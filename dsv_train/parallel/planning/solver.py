@@ -2,49 +2,77 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import merge
+from itertools import combinations, islice
+from operator import add
+from typing import NamedTuple
 
 from dsv_train.kernels.selection import count_runs
 from dsv_train.parallel.parallel_config import divisors
-from dsv_train.parallel.planning.balance import assign_heads, least_seconds
+from dsv_train.parallel.planning.balance import (
+    CLOSE_ENOUGH,
+    assign_heads,
+    heaviest_first,
+    least_load,
+)
 from dsv_train.parallel.planning.cost import (
     Costs,
     Demand,
     Job,
-    fetch_parts,
     plan_seconds,
     rank_memory,
     split_costs,
 )
-from dsv_train.parallel.rank_plan import Plan, splits_by_sequence
+from dsv_train.parallel.planning.sharing import share_heads
+from dsv_train.parallel.rank_plan import Plan, Slice, splits_by_sequence
 
 # A smaller gain is within the cost model's error, and not worth a change in the order of sums.
 _LEAST_GAIN = 1.03
+# The heaviest heads, and then the same with a lighter one in place of the last.
+_CHOICES_OF_SHARED_HEADS = 5
+
+
+class _Option(NamedTuple):
+    bound: float  # No plan of this kind is faster.
+    costs: Costs
+    heads_inside: bool
+    fitting: int  # The heads that a rank has the memory for. A slice counts as one.
+    most: int  # Whole heads on a rank.
+    shared: int  # The number of shared heads.
 
 
 def solve(
-    job: Job, demand: Demand, memory: float = math.inf, head_ranks: int | None = None
+    job: Job,
+    demand: Demand,
+    memory: float = math.inf,
+    head_ranks: int | None = None,
+    sharing: bool = True,
 ) -> Plan:
     """The fastest plan whose attention takes at most `memory` bytes on every rank.
 
     If none does, the fastest of those that take least. head_ranks: a split that the user fixed.
+    sharing: whether several head ranks may share a head.
     """
     memory = max(memory, least_memory(job, demand, head_ranks))
-    splits = []
+    options = []
     for ranks in _splits(job, head_ranks):
-        most_by_parts = _most_heads_by_parts(job, demand, ranks, memory)
+        fitting = _heads_that_fit(job, demand, ranks, memory)
         has_choice = 1 < ranks < job.ranks and job.ranks > job.network.node_size
         for inside in (True, False) if has_choice else (True,):
-            splits.append(_options(job, demand, ranks, inside, most_by_parts))
+            costs = split_costs(job, demand, ranks, inside)
+            for shared in range(1 + sharing * min(job.heads, ranks // 2)):
+                options.append(_options(costs, inside, shared, fitting))
 
-    plans: list[tuple[float, Plan]] = []
-    for bound, ranks, inside, most_heads, costs in merge(*splits, key=lambda option: option[0]):
-        if any(bound >= seconds for seconds, _ in plans):
+    best, fastest = None, math.inf
+    for option in merge(*options, key=lambda option: option.bound):
+        if option.bound * CLOSE_ENOUGH >= fastest:
             break
-        owners = assign_heads(costs, ranks, most_heads)
-        plans.append((costs.slowest(owners), Plan(ranks, job.ranks // ranks, owners, inside)))
-    return min(plans, key=lambda timed: timed[0])[1]
+        for plan in _plans(job, option):
+            if (seconds := option.costs.seconds(plan)) < fastest:
+                best, fastest = plan, seconds
+    assert best is not None
+    return best
 
 
 def revise(plan: Plan, job: Job, demand: Demand, memory: float, head_ranks: int | None) -> Plan:
@@ -64,19 +92,35 @@ def least_memory(job: Job, demand: Demand, head_ranks: int | None) -> int:
     return min(_memory(job, demand, n, count_runs(job.heads, n)) for n in _splits(job, head_ranks))
 
 
-def _most_heads_by_parts(job: Job, demand: Demand, ranks: int, memory: float) -> dict[int, int]:
-    """The busiest rank's heads set the parts of every rank's fetch, and each part has a price."""
-    counts = range(count_runs(job.heads, ranks), _heads_that_fit(job, demand, ranks, memory) + 1)
-    return {fetch_parts(job, demand, ranks, heads): heads for heads in counts}
+def _options(costs: Costs, inside: bool, shared: int, fitting: int) -> Iterator[_Option]:
+    """One for each limit on a rank's whole heads. Their bounds ascend."""
+    ranks, weights = costs.head_ranks, sorted(map(add, costs.of_queries, costs.of_keys))
+    whole = weights[: len(weights) - shared]
+    load = least_load(whole, ranks) if whole else 0
+    # A shared head has at least two slices.
+    load = max(load, (sum(weights) + shared * min(costs.of_keys)) / ranks)
+    for most in range(count_runs(len(whole), ranks), min(fitting, len(whole)) + 1):
+        bound = costs.finish(load, most, shared, 2 * shared, shared / ranks)
+        yield _Option(bound, costs, inside, fitting, most, shared)
 
 
-def _options(
-    job: Job, demand: Demand, ranks: int, inside: bool, most_by_parts: dict[int, int]
-) -> Iterator[tuple[float, int, bool, int, Costs]]:
-    """One for each number of parts. Their bounds ascend."""
-    for parts, most_heads in most_by_parts.items():
-        costs = split_costs(job, demand, ranks, inside, parts)
-        yield least_seconds(costs, ranks), ranks, inside, most_heads, costs
+def _plans(job: Job, option: _Option) -> Iterator[Plan]:
+    _, costs, inside, fitting, most, count = option
+    ranks, choices = costs.head_ranks, combinations(heaviest_first(costs.of_queries), count)
+    for shared in islice(choices, _CHOICES_OF_SHARED_HEADS):
+        whole = [head for head in range(job.heads) if head not in shared]
+        weights = [costs.of_queries[head] + costs.of_keys[head] for head in whole]
+        deals: Iterable[tuple[list[int], dict[int, Slice]]]
+        if shared:
+            deals = share_heads(costs, shared, weights, most, fitting)
+        else:
+            deals = [(assign_heads(weights, ranks, most), {})]
+        for dealt, slices in deals:
+            # Ranks are numbered by slice and then by head, so that equal deals are equal plans.
+            numbers = {rank: n for n, rank in enumerate(dict.fromkeys([*slices, *dealt]))}
+            owners = dict(zip(whole, map(numbers.get, dealt), strict=True))
+            by_head = tuple(map(owners.get, range(job.heads)))
+            yield Plan(ranks, job.ranks // ranks, by_head, inside, tuple(slices.values()))
 
 
 def _splits(job: Job, head_ranks: int | None) -> list[int]:

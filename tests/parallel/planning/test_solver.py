@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import combinations, combinations_with_replacement, product
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from dsv_train.parallel.parallel_config import ParallelConfig, divisors
 from dsv_train.parallel.planning.cost import (
     Demand,
     Passes,
-    fetch_parts,
+    cell_lengths,
     plan_imbalance,
     plan_seconds,
     rank_memory,
@@ -24,7 +24,7 @@ from dsv_train.parallel.planning.network import Network
 from dsv_train.parallel.planning.planner import Planner
 from dsv_train.parallel.planning.rates import Launches, Rates, Work, load_rates
 from dsv_train.parallel.planning.solver import least_memory, plan_memory, solve
-from dsv_train.parallel.rank_plan import Plan
+from dsv_train.parallel.rank_plan import Plan, Slice
 from tests.parallel.jobs import make_job
 
 TOKENS = 2**17
@@ -47,30 +47,88 @@ def random_problem(seed):
     return job, demand, least_memory(job, demand, None) * random.choice([1, 1.5, 3, np.inf])
 
 
-def exhaustive_seconds(job, demand, memory):
+def exhaustive_seconds(job, demand, memory, sharing):
     best = np.inf
     for ranks, inside in product(divisors(job.ranks), (True, False)):
+        costs = split_costs(job, demand, ranks, inside)
         fits = [sum(rank_memory(job, demand, ranks, n)) <= memory for n in range(job.heads + 1)]
-        owners = np.indices([ranks] * job.heads).reshape(job.heads, -1).T
-        owned = owners[:, None] == np.arange(ranks)[:, None]  # [assignments, ranks, H]
-        counts = owned.sum(2)
-        for most in (n for n in set(counts.max(1).tolist()) if fits[n]):
-            costs = split_costs(job, demand, ranks, inside, fetch_parts(job, demand, ranks, most))
-            seconds = (owned @ costs.by_head + np.take(costs.by_count, counts)).max(1)
-            best = np.maximum(seconds, costs.floor)[counts.max(1) == most].min(initial=best)
+        # Ranks are alike, so it is enough to give out the slices in one order.
+        counts = [0, *range(2, ranks + 1)] if sharing else [0]
+        for count in counts:
+            for sliced in combinations_with_replacement(range(job.heads), count):
+                if all(sliced.count(head) > 1 for head in sliced):
+                    best = min(best, best_with_slices(costs, np.array(fits), np.array(sliced)))
     return best
+
+
+def best_with_slices(costs, fits, sliced):
+    """Over every deal of the other heads, where the ranks of a shared head finish together."""
+    ranks, weights = costs.head_ranks, np.add(costs.of_queries, costs.of_keys)
+    whole = [head for head in range(len(weights)) if head not in sliced]
+    owners = np.array(list(product(range(ranks), repeat=len(whole))))
+    owned = owners[:, None] == np.arange(ranks)[:, None]  # [deals, ranks, whole heads]
+    loads, counts = owned @ weights[whole], owned.sum(2)
+    shares = np.zeros(loads.shape)
+    valid = fits[(counts + (np.arange(ranks) < len(sliced))).max(1)]
+    for head in set(sliced):
+        team = np.flatnonzero(sliced == head)
+        level = (loads[:, team].sum(1, keepdims=True) + costs.of_queries[head]) / len(team)
+        shares[:, team] = (level - loads[:, team]) / costs.of_queries[head]
+        loads[:, team] = level + costs.of_keys[head]
+        valid &= (shares[:, team] > 0).all(1)
+    load, most, widest = (x.max(1)[valid] for x in (loads, counts, shares))
+    finish = np.vectorize(costs.finish, otypes=[float])
+    return finish(load, most, len(set(sliced)), len(sliced), widest).min(initial=np.inf)
 
 
 def test_solver_is_within_two_percent_of_exhaustive_search():
     splits = set()
     for seed in range(120):
         job, demand, memory = random_problem(seed)
-        plan = solve(job, demand, memory)
+        plan = solve(job, demand, memory, sharing=False)
         assert plan_memory(job, demand, plan) <= memory
-        ratio = plan_seconds(job, demand, plan) / exhaustive_seconds(job, demand, memory)
+        ratio = plan_seconds(job, demand, plan) / exhaustive_seconds(job, demand, memory, False)
         assert 1 - 1e-9 < ratio < 1.02, seed
         splits.add((plan.head_ranks > 1, plan.sequence_ranks > 1))
     assert len(splits) == 3
+
+
+@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 400), marks=pytest.mark.slow)])
+def test_solver_is_within_two_percent_of_exhaustive_search_with_shared_heads(seeds):
+    sharing = 0
+    for seed in seeds:
+        job, demand, memory = random_problem(seed)
+        if job.ranks**job.heads < 20_000:
+            plan = solve(job, demand, memory)
+            assert plan_memory(job, demand, plan) <= memory
+            best = exhaustive_seconds(job, demand, memory, True)
+            assert plan_seconds(job, demand, plan) < 1.02 * best, seed
+            sharing += bool(plan.slices)
+    assert sharing > 5
+
+
+def test_a_shared_head_s_slices_cover_every_cell_once():
+    sharing = 0
+    for seed in range(100):
+        job, demand, memory = random_problem(seed)
+        job = replace(job, tokens=128 * job.ranks + 13 * seed, network=Network(8, np.inf, np.inf))
+        job = replace(job, rates=Rates("", Work(sparse_flops=1), Work(), 0, 0))
+        counts = np.random.default_rng(seed).integers(1, job.tokens // 64, job.heads)
+        plan = solve(
+            job,
+            Demand(tuple(counts.tolist())),
+            memory,
+            head_ranks=job.ranks // (1 + (job.ranks > 3)),
+        )
+        for length in cell_lengths(job.tokens, job.ranks, plan.head_ranks):
+            queries = [
+                (each.head, n) for each in plan.slices for n in range(length)[slice(*each[1:])]
+            ]
+            shared = [head for head, owner in enumerate(plan.owners) if owner is None]
+            assert queries == list(product(shared, range(length)))
+            assert all(start % 128 == 0 and start < length for _, start, _ in plan.slices)
+        sharing += bool(plan.slices)
+    assert sharing > 30
 
 
 def test_heads_are_dealt_better_than_longest_first():
@@ -82,10 +140,42 @@ def test_heads_are_dealt_better_than_longest_first():
     assert plan_imbalance(job, demand, Plan(2, 1, (0, 1, 0, 1, 0))) == pytest.approx(7 / 6)
 
 
-def test_one_costly_head_is_split_by_sequence():
-    job = make_job(TOKENS, 4, 4)
-    assert solve(job, Demand((200,) * 4)).head_ranks == 4
-    assert solve(job, Demand((1000, 100, 100, 100))).sequence_ranks > 1
+def test_one_costly_head_is_shared_or_else_split_by_sequence():
+    job, demand = make_job(TOKENS, 4, 4), Demand((1000, 100, 100, 100))
+    assert solve(job, Demand((200,) * 4)) == Plan(4, 1, (0, 1, 2, 3))
+    shared, whole = solve(job, demand), solve(job, demand, sharing=False)
+    assert shared.owners == (None, 1, 2, 3) and len(shared.slices) == 4
+    assert plan_imbalance(job, demand, shared) < 1.05
+    assert whole.sequence_ranks > 1
+    assert plan_seconds(job, demand, shared) < plan_seconds(job, demand, whole)
+
+
+def test_24_equal_heads_fill_16_nodes_evenly():
+    job = make_job(2**19, 128, 24, 256)
+    plan = solve(job, Demand())
+    assert plan_imbalance(job, Demand(), plan) == 1
+    assert (plan.head_ranks, plan.most_whole_heads, plan.owners.count(None)) == (16, 1, 8)
+
+
+def test_a_plan_names_each_rank_s_heads_and_slice():
+    plan = Plan(4, 1, (None, 0, 2, 2), slices=(Slice(0, 0, 128), Slice(0, 128, 512)))
+    assert str(plan) == "4 head x 1 sequence ranks, heads 1,25% of 0 | 75% of 0 | 2,3 | -"
+    assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
+
+
+def test_a_plan_of_checkpoint_format_1_goes_on():
+    plan = {"head_ranks": 2, "sequence_ranks": 1, "owners": [0, 1, 1, 1], "heads_inside": True}
+    entry = {"block": 0, "tokens": TOKENS, "plan": plan, "counts": [2000, 9, 9, 9], "remote": {}}
+    planner = make_planner()
+    planner.load_json({"remote": {}, "plans": [entry]})
+    assert planner.review(0, TOKENS, (2000, 9, 9, 9)) == Plan(2, 1, (0, 1, 1, 1))
+
+
+def test_more_heads_are_never_taken_to_need_less_memory():
+    """The solver bisects it. Three heads are fetched as one part here, and four as two."""
+    job = make_job(2**18, 16, 12)
+    sizes = [sum(rank_memory(job, Demand(), 2, heads)) for heads in range(13)]
+    assert sizes == sorted(sizes)
 
 
 def test_the_heavier_traffic_stays_inside_a_node():
@@ -97,9 +187,12 @@ def test_the_heavier_traffic_stays_inside_a_node():
 
 def test_a_memory_cap_limits_the_heads_of_a_rank():
     job, demand = make_job(TOKENS, 2, 6), Demand((1500,) + (200,) * 5)
-    assert solve(job, demand, head_ranks=2).most_heads == 5
-    assert solve(job, demand, sum(rank_memory(job, demand, 2, 4)), 2).most_heads == 4
-    assert solve(job, demand, 1, 2).most_heads == 3
+    whole = partial(solve, job, demand, head_ranks=2, sharing=False)
+    assert whole().most_heads == 5
+    assert whole(sum(rank_memory(job, demand, 2, 4))).most_heads == 4
+    assert whole(1).most_heads == 3
+    assert solve(job, demand, head_ranks=2).slices
+    assert solve(job, demand, 1, 2) == whole(1)
 
 
 def test_a_clip_too_short_to_split_by_sequence_runs_head_wise():
@@ -129,6 +222,12 @@ def test_seconds_of_two_ranks_by_hand(recompute, runs):
     assert plan_seconds(job, demand, Plan(1, 2, (0, 0, 0))) == pytest.approx(
         compute + fetched, abs=1e-3
     )
+    # The first rank has a light head and three quarters of the heavy one. It takes the other
+    # rank's half of both heads' k and v, and on average half of its q and output.
+    shared = Plan(2, 1, (None, 0, 1), slices=(Slice(0, 0, 3072), Slice(0, 3072, 4096)))
+    compute = 4 * 128 * (4096 * 5 * 64 + 3072 * 9 * 64) * (runs + 3) * 1e-12
+    traded = trips * 2 * (2 * 2048 + 2048 + 1536) * 256 / 1e6
+    assert plan_seconds(job, demand, shared) == pytest.approx(compute + traded, abs=1e-3)
 
 
 def make_planner(**config):
@@ -165,7 +264,10 @@ def test_a_rank_takes_the_longer_of_its_launches_and_its_work():
     assert plan_seconds(slow_host, sparse, lopsided) == 2 * (31 + 4 * 32) + 4000
     assert rank_seconds(slow_host, Demand(), Plan(1, 4, (0,) * 6), 0) == 1 + 8
     assert rank_seconds(slow_host, sparse, Plan(4, 1, (0, 1, 2, 3, 0, 1)), 0) == 1 + 2 + 4
-    assert solve(job, sparse).sequence_ranks > 1 and solve(slow_host, sparse).sequence_ranks == 1
+    sliced = Plan(2, 2, (0, 1, 0, 1, 0, None), slices=(Slice(5, 0, 128), Slice(5, 128, 2**17)))
+    assert rank_seconds(slow_host, sparse, sliced, 1) == 2 * 31 + 4 * 32 + 3000
+    assert plan_seconds(slow_host, sparse, sliced) == 2 * (2 * 31 + 4 * 32) + 4000
+    assert solve(job, sparse).slices and solve(slow_host, sparse) == Plan(4, 1, (0, 1, 2, 3, 0, 1))
 
     quick_host = replace(job, rates=replace(job.rates, host_forward=Launches(calls=1e-3)))
     assert plan_seconds(quick_host, sparse, hybrid) == plan_seconds(job, sparse, hybrid) > 2e-3
