@@ -110,6 +110,7 @@ CHECKED = [
 ROLES = {"host": "tiny shares", "fit": "shares offered to the fit", "check": "unseen shares"}
 MODEL_HEADS = {128: 16, 256: 24, 96: 12}
 TARGET = 0.10
+TIMED_SECONDS = 0.08  # Of each case in each round, by the shipped rates.
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -168,7 +169,9 @@ def measure(role: str, kind: str, job: Job, counts: Counts, plan: Plan, rank: in
     shape = {name: getattr(job, name) for name in ("tokens", "ranks", "heads", "head_size")}
     described = {"role": role, "kind": kind, "shape": shape, "itemsize": job.passes.itemsize}
     described |= {"counts": counts, "plan": plan.to_json(), "rank": rank}
-    return described | asdict(replay(job, plan, rank, selector, DEVICE))
+    repeats = round(TIMED_SECONDS / rank_seconds(job, Demand(counts), plan, rank))
+    repeats = min(20, max(3, repeats)) if DEVICE.type == "cuda" else 1
+    return described | asdict(replay(job, plan, rank, selector, DEVICE, repeats))
 
 
 def measure_ceilings() -> dict[str, float]:

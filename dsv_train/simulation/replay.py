@@ -1,7 +1,7 @@
 """Times one rank's share of a plan on one device, with the real exchange code and no network."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -23,7 +23,6 @@ from dsv_train.sparsity.groups import Geometry
 
 # Arrivals start this far apart in the noise, out of step with any head size, or K would equal Q.
 _STRIDE, _STARTS = 2**16 + 64, 8
-_TIMED_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -72,9 +71,14 @@ def random_selector(job: Job, counts: tuple[int, ...], device: torch.device) -> 
 
 
 def replay(
-    job: Job, plan: Plan, rank: int, selector: Selector | None, device: torch.device
+    job: Job,
+    plan: Plan,
+    rank: int,
+    selector: Selector | None,
+    device: torch.device,
+    repeats: int = 2,
 ) -> Replay:
-    """The clip must give every rank the same number of tokens."""
+    """The clip must give every rank the same number of tokens. repeats: the timed passes."""
     lengths = set(cell_lengths(job.tokens, job.ranks, 1))
     if len(lengths) > 1:
         raise ValueError(f"{job.tokens} tokens do not fall evenly on {job.ranks} ranks.")
@@ -88,38 +92,20 @@ def replay(
     link = _NoiseLink(_LoneRank(job.ranks, rank), noise)
     attend = ContextAttention(link, plan, job.tokens, device)
 
-    forward, backward = _time_passes(
-        lambda: attend(q, k, v, selector),
-        lambda out: torch.autograd.grad(out, (q, k, v), grad),
-        device,
-    )
+    # Passes follow one another as a model's blocks do, so the host launches one while the GPU
+    # still runs the last.
+    clock = _Clock(device)
+    for _ in range(1 + repeats):
+        out = attend(q, k, v, selector)
+        clock.mark()
+        torch.autograd.grad(out, (q, k, v), grad)
+        clock.mark()
+    laps = clock.laps()[2:]  # The first two passes compile, and find the GPU idle.
     remote = np.ones(job.heads)
     if selector is not None and attend.splits_sequence:
         for heads, shares in _remote_shares(attend, selector, q.detach(), k.detach()):
             remote[heads] = shares
-    return Replay(forward, backward, remote.tolist())
-
-
-def _time_passes(
-    forward: Callable[[], Tensor], backward: Callable[[Tensor], object], device: torch.device
-) -> tuple[float, float]:
-    """The median seconds of each. Passes follow one another as a model's blocks do, so the host
-    launches one while the GPU still runs the last.
-    """
-
-    def rounds(count: int) -> list[float]:
-        clock = _Clock(device)
-        for _ in range(count):
-            out = forward()
-            clock.mark()
-            backward(out)
-            clock.mark()
-        return clock.laps()
-
-    rounds(1)  # Compiles.
-    count = min(50, max(2, round(_TIMED_SECONDS / sum(rounds(1)))))
-    laps = rounds(1 + count)[2:]  # The first round finds the GPU idle.
-    return median(laps[::2]), median(laps[1::2])
+    return Replay(median(laps[::2]), median(laps[1::2]), remote.tolist())
 
 
 class _Clock:
