@@ -44,7 +44,7 @@ def run(config: Config) -> None:
             f"trainer.global_batch={config.trainer.global_batch} clips of {clips.tokens} tokens "
             f"cannot be shared among plan.gpus={gpus}. Set trainer.global_batch={gpus}."
         )
-    best = best_of(options)
+    best = best_of(options, config)
     print(_describe_run(best, profile), _table(options, best), sep="\n\n")
     if config.parallel.context > 1 or _savers(config):
         print(f"\nAs configured: {_describe_configured(config, clips, profile)}")
@@ -53,7 +53,7 @@ def run(config: Config) -> None:
     print(f"\n{_describe_best(best)}\n{_describe_total(best)}\n")
     if best.time.total > best.dense_time.total:
         print("Sparse attention would be slower than dense here. Set attention.dispatch=auto.")
-    print(*_reminders(config), _launch_line(best, sys.argv[2:]), sep="\n")
+    print(*_reminders(config, best), _launch_line(best, sys.argv[2:]), sep="\n")
 
 
 def _describe_run(best: Forecast, profile: Profile) -> str:
@@ -210,7 +210,12 @@ def _savers(config: Config) -> list[str]:
     return savers + ["optimizer.kind=adamw8bit"] * (config.optimizer.kind == "adamw8bit")
 
 
-def _reminders(config: Config) -> Iterator[str]:
+def _reminders(config: Config, best: Forecast) -> Iterator[str]:
+    if config.trainer.recompute == "auto" != (mode := best.scenario.config.trainer.recompute):
+        yield (
+            f"The line below replaces your trainer.recompute=auto with {mode}. That fits here, but "
+            "without auto's margin for larger budgets."
+        )
     if config.data.source is None and cache_used_alone(config.data) is None:
         yield "Add data.path and run.dir, or this trains on the built-in clips."
     if config.plan.tokens:

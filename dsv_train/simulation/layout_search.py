@@ -86,15 +86,15 @@ def forecasts(config: Config, clips: Clips, gpus: int, profile: Profile) -> Iter
             for rounded in with_less_precision(config):
                 for each in rounded, *with_offloading(rounded):
                     options += _layouts(each, clips, gpus, profile, context)
-        yield best_of(options)
+        yield best_of(options, config)
 
 
 def _layouts(
     config: Config, clips: Clips, gpus: int, profile: Profile, context: int
 ) -> Iterator[Forecast]:
     nodes = max(1, gpus // config.plan.gpus_per_node)
-    offloads = config.trainer.offload_activations
-    for recompute in RECOMPUTE_MODES[1:] if offloads else (*RECOMPUTE_MODES, "auto"):
+    # A block that is not recomputed cannot offload its activations.
+    for recompute in (*RECOMPUTE_MODES[config.trainer.offload_activations :], "auto"):
         for replicas in divisors(nodes):
             scenario = Scenario(with_layout(config, context, replicas, recompute), clips, gpus)
             option = forecast(scenario, profile)
@@ -105,11 +105,12 @@ def _layouts(
                 break
 
 
-def best_of(options: list[Forecast]) -> Forecast:
+def best_of(options: list[Forecast], config: Config) -> Forecast:
     """The layout with the least memory among those that fit and are near the best step time.
 
-    Exact results come before time, and the host's memory before the GPU's. If none fits, the one
-    with the least memory.
+    Exact results come before time, and the host's memory before the GPU's. A config with
+    trainer.recompute=auto keeps it unless that is slower. If none fits, the one with the least
+    memory.
     """
     fitting = [option for option in options if option.fits]
     if not fitting:
@@ -118,4 +119,9 @@ def best_of(options: list[Forecast]) -> Forecast:
     fitting = [option for option in fitting if option.roundings == fewest]
     fastest = min(option.time.total for option in fitting)
     fitting = [option for option in fitting if option.time.total <= _AS_FAST * fastest]
-    return min(fitting, key=lambda option: (option.host_memory, option.memory.total))
+
+    def preference(option: Forecast) -> tuple[float, bool, float]:
+        drops_auto = config.trainer.recompute == "auto" != option.scenario.config.trainer.recompute
+        return option.host_memory, drops_auto, option.memory.total
+
+    return min(fitting, key=preference)

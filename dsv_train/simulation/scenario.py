@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -59,9 +60,10 @@ def find_clips(config: Config) -> Clips:
             family = find_architecture(config.model)
             codec |= {"channels": family.latent_channels, "space": family.vae_scale}
             text_dim = family.text_dim
+        cause = re.split(r" \(|\. ", str(error))[0]  # Without the Hub client's own long advice.
         logger.warning(
-            "%s\nAssuming a VAE that compresses 4x%dx%d; plan.tokens overrides it.",
-            *(error, codec["space"], codec["space"]),
+            "%s. Assuming a VAE that compresses 4x%dx%d; plan.tokens overrides it.",
+            *(cause, codec["space"], codec["space"]),
         )
     check_sizes(config.data, codec, config.model.patch)
     grids = (config.model.token_grid(latent_shape(codec, size)) for size in config.data.sizes)

@@ -83,6 +83,19 @@ def test_the_launch_line_is_a_valid_run_of_the_recommended_layout(plan):
     assert "2.7B parameters" in text and "simulated" in text
 
 
+@pytest.mark.parametrize("memory_gb, mode", [(141, "auto"), (15, "keep_attention")])
+def test_the_launch_line_keeps_auto_recomputation_or_says_that_it_does_not(plan, memory_gb, mode):
+    text = plan(*LARGE, "trainer.global_batch=1", f"plan.memory_gb={memory_gb}")
+    assert text.endswith(f"trainer.recompute={mode}\n")
+    assert ("replaces your trainer.recompute=auto" in text) == (mode != "auto")
+
+
+def test_without_the_hub_one_short_warning_gives_the_assumed_vae(no_hub, caplog):
+    find_clips(load_config(["recipe=2_7b_130k"]))
+    (warning,) = caplog.messages
+    assert warning.startswith("data.vae=") and "4x8x8" in warning and "no network" not in warning
+
+
 def test_blocks_stay_dense_where_sparsity_or_its_exchanges_would_be_slower(plan):
     advice, one_clip = "Set attention.dispatch=auto", [*LARGE, "trainer.global_batch=1"]
     crowded = ["plan.gpus=128", "attention.density=0.2", "parallel.context=128"]
