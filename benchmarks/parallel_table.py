@@ -1,12 +1,15 @@
 """Print the simulated comparison of docs/parallelism.md. Needs no GPU.
 
-    python benchmarks/parallel_table.py RUN_DIR [key=value ...]
+    python benchmarks/parallel_table.py PROFILE [key=value ...]
 
-RUN_DIR gives the profile. Overrides apply to both models, as in parallel.rates=DIR/rates.json.
+PROFILE is a run's folder, or a JSON file such as the quality study's profile-0.json. Overrides
+apply to both models, as in parallel.rates=DIR/rates.json.
 """
 
+import json
 import math
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -14,6 +17,7 @@ from dsv_train.configs.load import load_config
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
 from dsv_train.parallel.planning.cost import Demand, plan_imbalance
+from dsv_train.parallel.planning.solver import solve
 from dsv_train.parallel.rank_plan import Plan
 from dsv_train.simulation.layout_search import forecast, with_layout
 from dsv_train.simulation.profile import Profile
@@ -32,28 +36,28 @@ def compare(config: Config, tokens: int, gpus: int, profile: Profile) -> list[st
         if ours.fits:
             break
     else:
-        return ["does not fit", f"{ours.memory.total / 1e9:.0f}", *[""] * 6]
+        return ["does not fit", f"{ours.memory.total / 1e9:.0f}", *[""] * 9]
 
-    heads, blocks = config.model.heads, config.model.blocks
+    job, heads, blocks = scenario.job, config.model.heads, config.model.blocks
     head_ranks = math.gcd(heads, gpus)
     owners = tuple(head * head_ranks // heads for head in range(heads))
-    even = [Plan(head_ranks, gpus // head_ranks, owners)] * blocks
     sparse = profile.demands(scenario.config, tokens)
-    everything = [Demand(demand.counts) for demand in sparse]
+    gathering = [Demand(demand.counts) for demand in sparse], [Plan(1, gpus, (0,) * heads)] * blocks
+    even = sparse, [Plan(head_ranks, gpus // head_ranks, owners)] * blocks
+    whole = [solve(job, d, scenario.attention_memory, sharing=False) for d in ours.demands]
+    compared = even, (ours.demands, whole), (ours.demands, ours.plans)
     times = [
         ours.dense_time.total,
-        step_time(scenario, sparse, even).total,
-        step_time(scenario, everything, [Plan(1, gpus, (0,) * heads)] * blocks).total,
-        ours.time.total,
+        *(step_time(scenario, *x).total for x in (gathering, *compared)),
     ]
-    cells = [f"`{recompute}`", f"{ours.memory.total / 1e9:.0f}", *(f"{t:.2f}" for t in times)]
-    planned = zip(ours.demands, ours.plans, strict=True)
-    imbalance = fmean(plan_imbalance(scenario.job, *block) for block in planned)
-    return [*cells, f"{times[0] / times[-1]:.2f}", f"{imbalance:.2f}"]
+    imbalances = [fmean(map(partial(plan_imbalance, job), *each)) for each in compared]
+    figures = *times, times[0] / times[-1], *imbalances
+    return [f"`{recompute}`", f"{ours.memory.total / 1e9:.0f}", *(f"{x:.2f}" for x in figures)]
 
 
-def main(run_dir: str, *overrides: str) -> None:
-    profile = read_profile(Path(run_dir))
+def main(source: str, *overrides: str) -> None:
+    path = Path(source)
+    profile = Profile.of_run(json.loads(path.read_text())) if path.is_file() else read_profile(path)
     rows, notes = [], []
     for name, model in MODELS.items():
         config = load_config([f"model={model}", "trainer.global_batch=1", *overrides])
@@ -77,8 +81,9 @@ def main(run_dir: str, *overrides: str) -> None:
         f"Share of the remote keys fetched: {measured or 'not measured, so taken as all'}.\n",
         sep="\n",
     )
-    titles = ["Model", "Tokens", "GPUs", "Recompute", "GB per GPU", "Dense", "Even heads"]
-    titles += ["Full gather", "Our plan", "Dense / ours", "Imbalance"]
+    titles = ["Model", "Tokens", "GPUs", "Recompute", "GB per GPU", "Dense", "Full gather"]
+    titles += ["Even heads", "Whole heads", "Our plan", "Dense / ours"]
+    titles += ["Imbalance: even", "Imbalance: whole", "Imbalance: ours"]
     for row in (titles, ["---"] * len(titles), *rows):
         print(f"| {' | '.join(row)} |")
 

@@ -44,7 +44,8 @@ class Plan:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Plan":
         slices = tuple(Slice(*each) for each in saved.get("slices", ()))  # Format 1 has none.
-        return cls(**saved | {"owners": tuple(saved["owners"]), "slices": slices})
+        split = saved["head_ranks"], saved["sequence_ranks"]
+        return cls(*split, tuple(saved["owners"]), saved["heads_inside"], slices)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"owners": list(self.owners), "slices": list(map(list, self.slices))}

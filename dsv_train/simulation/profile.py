@@ -1,14 +1,18 @@
 """What each block would ask for in the sparse stage, by a trained run's profile or without one."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from dsv_train.configs.schema import Config
+from dsv_train.attention.stages import Stages
+from dsv_train.configs.schema import Config, saved_config
 from dsv_train.parallel.parallel_config import divisors
 from dsv_train.parallel.planning.cost import Demand
+from dsv_train.parallel.planning.planner import read_remote_shares
 from dsv_train.sparsity.budgets import head_densities, tile_counts
-from dsv_train.sparsity.schedule import BlockState
+from dsv_train.sparsity.schedule import NO_LIMIT, BlockState
 from dsv_train.sparsity.steering import steered
 
 
@@ -24,6 +28,23 @@ class Profile:
     def unobserved() -> "Profile":
         """Heads are alike, and their attention is spread evenly."""
         return Profile(BlockState.unobserved(1).profiles[None], np.ones(1, dtype=bool))
+
+    @staticmethod
+    def of_run(state: dict[str, Any]) -> "Profile":
+        """state: a checkpoint's state.json."""
+        config = saved_config(state["config"])
+        # The clip's length bears on the budgets, which `demands` works out anew.
+        stages = Stages(config.attention, config.model.blocks, config.model.heads, {1: NO_LIMIT})
+        stages.load_json(state["blocks"], state["guard"])
+        # The dispatcher may have kept a block dense on that run's clips, but not on longer ones.
+        ready = [
+            block.sparse or (block.predictor_loss or math.inf) < config.attention.threshold
+            for block in stages.states
+        ]
+        remote = read_remote_shares(state["plan"]) if state["plan"] else {}
+        masses = np.stack([block.profiles for block in stages.states])
+        shares = remote[max(remote)] if remote else {}
+        return Profile(masses, np.array(ready), shares, stages.guard.density, stages.harms())
 
     def demands(self, config: Config, tokens: int) -> list[Demand]:
         """A model of another size takes each block from the same depth, and heads from there on."""

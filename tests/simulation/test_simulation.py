@@ -191,13 +191,13 @@ def test_the_table_has_every_row_and_our_plan_is_the_fastest_sparse_one(trained,
     runpy.run_path(BENCHMARKS / "parallel_table.py")["main"](trained[0], "model.blocks=3")
     rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if "|" in line]
     assert len(rows) == 2 + 2 * 3 * 5
-    timed = [list(map(float, row[6:9])) for row in rows[2:] if "fit" not in row[3]]
+    timed = [list(map(float, row[6:10])) for row in rows[2:] if "fit" not in row[3]]
     assert len(timed) > 20
     assert all(ours <= 1.01 * min(others) for *others, ours in timed)
     # Only a share of 1,024 tokens is so small that sparsity's launches may cost more than it saves.
     larger = [row for row in rows[2:] if int(row[1].replace(",", "")) > 1024 * int(row[2])]
-    assert all(float(row[8]) <= 1.01 * float(row[5]) for row in larger if "fit" not in row[3])
-    assert all(float(row[9]) >= 1 for row in rows[2:] if row[1].strip() == "524,288")
+    assert all(float(row[9]) <= 1.01 * float(row[5]) for row in larger if "fit" not in row[3])
+    assert all(float(row[10]) >= 1 for row in rows[2:] if row[1].strip() == "524,288")
 
 
 @pytest.mark.slow

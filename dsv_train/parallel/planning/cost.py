@@ -80,7 +80,8 @@ class Costs:
     of_queries: list[float]  # For each head. Its slices divide this among them.
     of_keys: list[float]  # For each head. Each of its slices costs this again.
     taking: float  # The transfers of q, k, v and the output for the rank that takes a head,
-    giving: float  # and for each rank that gives its tokens of a head.
+    giving: float  # for each rank that gives its tokens of a head,
+    farthest: float  # and for the rank that takes a head, if all of it came by the slowest link.
     # The GPU's seconds, then the host's. Whole heads are one call, and slices are another.
     per_call: tuple[float, float]
     per_part: tuple[float, float]
@@ -94,8 +95,11 @@ class Costs:
         calls = (most > 0) + (slices > 0)
         parts = count_parts(most, self.queries) * (most > 0) + (slices > 0)
         trading = max(most * self.taking, (len(self.of_keys) - shared) * self.giving)
-        # A slice takes all of k and v, and its share of q and the output.
-        trading += max(((slices > 0) + widest) * self.taking, (slices + shared) * self.giving) / 2
+        if slices:
+            # A slice takes all of k and v. Its queries come from few ranks, perhaps all far away.
+            taking = self.taking + min(self.taking, widest * self.farthest)
+            giving = slices * self.giving + shared * self.farthest / self.head_ranks
+            trading += max(taking, giving) / 2
         on_gpu = calls * self.per_call[0] + parts * self.per_part[0] + trading + load
         return max(on_gpu, calls * self.per_call[1] + parts * self.per_part[1])
 
@@ -172,7 +176,9 @@ def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -
     working = np.array(rates.forward) * repeats + rates.backward
     launching = np.array(rates.host_forward) * passes.forwards + rates.host_backward
     seconds = head_work(job, demand, sequence_ranks, queries) * working
-    taking, giving, fetching = _byte_seconds(job.network, head_ranks, sequence_ranks, heads_inside)
+    taking, giving, farthest, fetching = _byte_seconds(
+        job.network, head_ranks, sequence_ranks, heads_inside
+    )
     fetches = _fetched_bytes(job, demand, sequence_ranks) / sequence_ranks * fetching
 
     def call(parts: int) -> tuple[float, float]:
@@ -191,6 +197,7 @@ def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -
         of_keys=(seconds[:, ~_PER_QUERY].sum(1) + fetches).tolist(),
         taking=traded * taking,
         giving=traded / head_ranks * giving,
+        farthest=traded * farthest,
         per_call=(on_gpu + exchanges * _EXCHANGE_SECONDS, on_host),
         per_part=(with_a_part[0] - on_gpu, with_a_part[1] - on_host),
     )
@@ -324,8 +331,10 @@ def _summary_bytes(job: Job, sequence_ranks: int) -> int:
 @lru_cache(maxsize=4096)
 def _byte_seconds(
     network: Network, head_ranks: int, sequence_ranks: int, heads_inside: bool
-) -> tuple[float, float, float]:
-    """The worst rank's seconds for a byte: taken as heads, given as heads, fetched from a peer."""
+) -> tuple[float, float, float, float]:
+    """The worst rank's seconds for a byte that is taken as heads, given as heads, taken by the
+    slowest link of the head exchange, and fetched from a peer.
+    """
     plan = Plan(head_ranks, sequence_ranks, (), heads_inside)
     cells = np.array(
         [[plan.rank_at(h, s) for h in range(head_ranks)] for s in range(sequence_ranks)]
@@ -341,4 +350,8 @@ def _byte_seconds(
 
     # Fetched bytes are counted without a rank's own, which the mean includes.
     fetching = worst(cells.T, cells.T) * sequence_ranks / max(1, sequence_ranks - 1)
-    return worst(cells, holders), worst(holders, cells), fetching
+    nodes = np.hstack([cells, holders]) // network.node_size
+    slowest = (
+        network.inter_node_gbytes if np.ptp(nodes, axis=1).any() else network.intra_node_gbytes
+    )
+    return worst(cells, holders), worst(holders, cells), 1e-9 / slowest, fetching

@@ -83,7 +83,8 @@ def _swap_members(costs: Costs, teams: Teams, loads: list[float]) -> None:
 
 def _cut_slices(costs: Costs, teams: Teams, loads: list[float]) -> dict[int, Slice]:
     """By rank, in the order of the heads and their queries. No slice is empty in any cell."""
-    slices, last = {}, (costs.fewest_queries - 1) // ALIGNMENT
+    slices: dict[int, Slice] = {}
+    last = (costs.fewest_queries - 1) // ALIGNMENT
     for head, team in sorted(teams.items()):
         level = _level(costs, head, team, loads) - costs.of_keys[head]
         *ends, total = accumulate(max(1e-12, level - loads[rank]) for rank in team)

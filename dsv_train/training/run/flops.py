@@ -39,7 +39,7 @@ class ClipFlops:
         kept = round((1 - sparsity) * job.heads * count_runs(job.tokens, job.tile_size))
         counts = tuple((kept + head) // job.heads for head in range(job.heads))
         demand = Demand(counts if sparsity else None)
-        work = Work(*head_work(job, demand, 1, job.tokens, 0).sum(0))
+        work = Work(*head_work(job, demand, 1, job.tokens).sum(0))
         text_pairs = self.is_joint * caption_tokens * (2 * job.tokens + caption_tokens)
         return float(
             work.dense_flops + work.sparse_flops + 4 * job.heads * job.head_size * text_pairs

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, combinations_with_replacement, product
+from itertools import combinations_with_replacement, product
 
 import numpy as np
 import pytest
@@ -110,7 +110,7 @@ def test_solver_is_within_two_percent_of_exhaustive_search_with_shared_heads(see
 def test_a_shared_head_s_slices_cover_every_cell_once():
     sharing = 0
     for seed in range(100):
-        job, demand, memory = random_problem(seed)
+        job, _, memory = random_problem(seed)
         job = replace(job, tokens=128 * job.ranks + 13 * seed, network=Network(8, np.inf, np.inf))
         job = replace(job, rates=Rates("", Work(sparse_flops=1), Work(), 0, 0))
         counts = np.random.default_rng(seed).integers(1, job.tokens // 64, job.heads)
@@ -222,11 +222,11 @@ def test_seconds_of_two_ranks_by_hand(recompute, runs):
     assert plan_seconds(job, demand, Plan(1, 2, (0, 0, 0))) == pytest.approx(
         compute + fetched, abs=1e-3
     )
-    # The first rank has a light head and three quarters of the heavy one. It takes the other
-    # rank's half of both heads' k and v, and on average half of its q and output.
+    # The first rank has a light head and three quarters of the heavy one. It is charged
+    # for the other rank's half of both heads, which is the most that such a slice can need.
     shared = Plan(2, 1, (None, 0, 1), slices=(Slice(0, 0, 3072), Slice(0, 3072, 4096)))
     compute = 4 * 128 * (4096 * 5 * 64 + 3072 * 9 * 64) * (runs + 3) * 1e-12
-    traded = trips * 2 * (2 * 2048 + 2048 + 1536) * 256 / 1e6
+    traded = trips * 4 * 2 * 2048 * 256 / 1e6
     assert plan_seconds(job, demand, shared) == pytest.approx(compute + traded, abs=1e-3)
 
 
