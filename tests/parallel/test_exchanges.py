@@ -68,7 +68,9 @@ def cases_for(ranks):
             ]
             if head_ranks > 1:
                 cases += sharing_cases(head_ranks, ranks, inside, tokens)
-    return [*cases, Case(Plan(ranks, 1, (1, 0, 1, 1, 0)), 131, DENSITIES, clips=2)]
+    short = Plan(ranks, 1, (1, None, 1, 1, 0), slices=(Slice(1, 0, 128), Slice(1, 128, 131)))
+    shorts = short, Plan(ranks, 1, (1, 0, 1, 1, 0))
+    return cases + [Case(plan, 131, DENSITIES, clips=2) for plan in shorts]
 
 
 @pytest.fixture(scope="module", params=[2, 3, 4, pytest.param(8, marks=pytest.mark.slow)])
