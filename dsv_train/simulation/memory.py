@@ -5,13 +5,11 @@ from bisect import bisect_left
 from collections import Counter
 from typing import NamedTuple
 
-from dsv_train.configs.schema import Config
 from dsv_train.parallel.parallel_config import divisors
 from dsv_train.parallel.planning.cost import Demand, Memory, rank_memory
 from dsv_train.parallel.planning.solver import least_memory
 from dsv_train.parallel.rank_plan import Plan
-from dsv_train.simulation.profile import Profile
-from dsv_train.simulation.scenario import Clips, Scenario
+from dsv_train.simulation.scenario import Scenario
 from dsv_train.sparsity.budgets import HARM_DENSITIES
 from dsv_train.sparsity.profiler import MEASURED_QUERIES
 
@@ -55,17 +53,6 @@ class StepMemory(NamedTuple):
     @property
     def total(self) -> float:
         return sum(self)
-
-
-def peak_memory(config: Config, clips: Clips, *, sparse: bool = True, gpus: int = 1) -> float:
-    """What `torch.cuda.max_memory_allocated` should give for a step with every block at one stage.
-
-    Sparse heads keep attention.density, or without one the unsteered default.
-    """
-    scenario = Scenario(config, clips, gpus)
-    dense = [Demand()] * config.model.blocks
-    demands = Profile.unobserved().demands(config, clips.tokens) if sparse else dense
-    return step_memory(scenario, demands, scenario.solve(demands)).total
 
 
 def step_memory(scenario: Scenario, demands: list[Demand], plans: list[Plan]) -> StepMemory:

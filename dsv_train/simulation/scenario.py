@@ -129,10 +129,6 @@ class Scenario:
         return count_weights(self.config.model, self.clips.latent_channels, self.clips.text_dim)
 
     @property
-    def block_parameters(self) -> int:
-        return self.weights.block
-
-    @property
     def parameters(self) -> int:
         return self.config.model.blocks * self.weights.block + self.weights.outside
 
@@ -161,13 +157,7 @@ class Scenario:
         return min(usual, _ROOM_TO_REBALANCE * least)
 
     def solve(self, demands: list[Demand]) -> list[Plan]:
-        """Each block's plan, as the trainer would make it."""
+        """Each block's plan, as the trainer would make it. Equal demands are solved once."""
         parallel, memory = self.config.parallel, self.attention_memory
-        plans: list[Plan] = []
-        for demand in demands:
-            first = demands.index(demand)
-            known = first < len(plans)
-            plans.append(
-                plans[first] if known else solve(self.job, demand, memory, parallel.head_ranks)
-            )
-        return plans
+        planned = cache(lambda n: solve(self.job, demands[n], memory, parallel.head_ranks))
+        return [planned(demands.index(demand)) for demand in demands]

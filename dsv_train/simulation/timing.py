@@ -86,7 +86,7 @@ def _layer_seconds(scenario: Scenario) -> float:
     config, job = scenario.config, scenario.job
     width = config.model.width
     # The text's keys and values are not computed for each token, but its attention is.
-    flops = 2 * (scenario.block_parameters - 2 * width**2) + 4 * config.data.text_tokens * width
+    flops = 2 * (scenario.weights.block - 2 * width**2) + 4 * config.data.text_tokens * width
     if scenario.is_joint:
         # A token passes through one stream's weights. Text and video attend to each other.
         flops = 4 * width * (2 * width + config.model.mlp_size + 2 * config.data.text_tokens)
@@ -106,4 +106,4 @@ def _fsdp_seconds(scenario: Scenario) -> float:
     sharded = (2 * scenario.job.passes.itemsize + 4) * (shards - 1) / shards / speed
     between = near if scenario.gpus <= network.node_size else far
     replicated = 2 * 4 * (replicas - 1) / replicas / shards / between
-    return scenario.block_parameters * (sharded + replicated)
+    return scenario.weights.block * (sharded + replicated)

@@ -5,7 +5,19 @@ from itertools import accumulate
 from torch.profiler import ProfilerActivity, profile
 
 from dsv_train.parallel.fsdp import local
+from dsv_train.parallel.planning.cost import Demand
+from dsv_train.simulation.memory import step_memory
+from dsv_train.simulation.profile import Profile
+from dsv_train.simulation.scenario import Scenario
 from tests.small_runs import RandomData, small_trainer, take_steps
+
+
+def predict_peak(config, clips, sparse=True, gpus=1):
+    """For a step with every block at one stage."""
+    scenario = Scenario(config, clips, gpus)
+    dense = [Demand()] * config.model.blocks
+    demands = Profile.unobserved().demands(config, clips.tokens) if sparse else dense
+    return step_memory(scenario, demands, scenario.solve(demands)).total
 
 
 def measure_peak(overrides, shape):

@@ -3,13 +3,12 @@
 import pytest
 
 from dsv_train.models.wan.architecture import Architecture
-from dsv_train.simulation.memory import peak_memory
 from dsv_train.simulation.scenario import Clips
 from tests.models.hunyuan15 import pipelines as hunyuan
 from tests.models.hunyuan15.test_model import JointData, hunyuan_trainer
 from tests.models.wan import pipelines as wan
 from tests.models.wan.test_model import WanData, wan_trainer
-from tests.parallel.peak_memory import peak_of
+from tests.parallel.peak_memory import peak_of, predict_peak
 
 SIZES = {"num_layers": 3, "num_attention_heads": 8}
 
@@ -28,5 +27,5 @@ def test_predicted_memory_is_close_to_a_real_step(family, recompute, tmp_path, m
         if family == "ti2v":
             (tmp_path / "model_index.json").write_text('{"expand_timesteps": true}')
         trainer, data = wan_trainer(tmp_path, *keys)[0], WanData(((2, 64, 64),))
-    predicted = peak_memory(trainer.config, Clips(2048, 4, data.text_dim), sparse=False)
+    predicted = predict_peak(trainer.config, Clips(2048, 4, data.text_dim), sparse=False)
     assert predicted == pytest.approx(peak_of(trainer, data), rel=0.15)

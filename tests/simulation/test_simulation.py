@@ -23,7 +23,6 @@ from dsv_train.parallel.planning.rates import SHIPPED_RATES, Launches, Rates, Wo
 from dsv_train.parallel.rank_plan import Plan
 from dsv_train.simulation.fitting import Timed, fit_costs, fit_gpu, fit_host
 from dsv_train.simulation.layout_search import forecast
-from dsv_train.simulation.memory import peak_memory
 from dsv_train.simulation.profile import Profile
 from dsv_train.simulation.replay import random_selector, replay
 from dsv_train.simulation.scenario import Clips, Scenario, find_clips
@@ -32,7 +31,7 @@ from dsv_train.sparsity.budgets import PROFILE_DENSITIES
 from dsv_train.training.checkpoint.saved_profile import read_profile
 from dsv_train.training.loop import train
 from tests.parallel.jobs import RATES, make_job
-from tests.parallel.peak_memory import measure_peak
+from tests.parallel.peak_memory import measure_peak, predict_peak
 from tests.ranks import run_on_ranks
 from tests.small_runs import SPARSE_FROM_STEP_2, RandomData, small_trainer, take_steps
 from tests.training.run.caches import write_cache
@@ -238,7 +237,7 @@ def test_predicted_memory_is_close_to_a_real_step(recompute, compiled):
     overrides = [f"trainer.recompute={recompute}", f"trainer.compile={compiled}", "model.blocks=3"]
     overrides += ["trainer.precision=bf16"] * compiled
     config, peak = measure_peak([*SHAPED_LIKE_LARGE, *overrides], (4, 32, 32))
-    assert peak_memory(config, Clips(4096, 4, 8)) == pytest.approx(peak, rel=0.15)
+    assert predict_peak(config, Clips(4096, 4, 8)) == pytest.approx(peak, rel=0.15)
 
 
 def measure_peaks(layouts):
@@ -251,7 +250,7 @@ def test_predicted_memory_is_close_to_a_real_step_on_ranks():
     shared = ["attention.kind=dense", "trainer.recompute=keep_attention", "parallel.context=4"]
     layouts = [[*shared, f"parallel.head_ranks={ranks}"] for ranks in (1, 2, 4)]
     for config, peak in run_on_ranks(4, measure_peaks, layouts)[0]:
-        assert peak_memory(config, Clips(2048, 4, 8), gpus=4) == pytest.approx(peak, rel=0.15)
+        assert predict_peak(config, Clips(2048, 4, 8), gpus=4) == pytest.approx(peak, rel=0.15)
 
 
 def test_fitting_finds_the_costs_that_made_the_times():
