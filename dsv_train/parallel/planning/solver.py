@@ -29,8 +29,8 @@ from dsv_train.parallel.rank_plan import Plan, Slice, splits_by_sequence
 
 # A smaller gain is within the cost model's error, and not worth a change in the order of sums.
 _LEAST_GAIN = 1.03
-# The heaviest heads, and then the same with a lighter one in place of the last.
-_CHOICES_OF_SHARED_HEADS = 5
+# The heaviest heads are shared. The most promising options also try lighter ones in their place.
+_CHOICES_OF_SHARED_HEADS, _THOROUGH_OPTIONS = 5, 3
 
 
 class _Option(NamedTuple):
@@ -64,11 +64,13 @@ def solve(
             for shared in range(1 + sharing * min(job.heads, ranks // 2)):
                 options.append(_options(costs, inside, shared, fitting))
 
-    best, fastest = None, math.inf
+    best, fastest, tried = None, math.inf, 0
     for option in merge(*options, key=lambda option: option.bound):
         if option.bound * CLOSE_ENOUGH >= fastest:
             break
-        for plan in _plans(job, option):
+        tried += option.shared > 0
+        choices = _CHOICES_OF_SHARED_HEADS if tried <= _THOROUGH_OPTIONS else 1
+        for plan in _plans(job, option, choices):
             if (seconds := option.costs.seconds(plan)) < fastest:
                 best, fastest = plan, seconds
     assert best is not None
@@ -104,10 +106,10 @@ def _options(costs: Costs, inside: bool, shared: int, fitting: int) -> Iterator[
         yield _Option(bound, costs, inside, fitting, most, shared)
 
 
-def _plans(job: Job, option: _Option) -> Iterator[Plan]:
+def _plans(job: Job, option: _Option, choices: int) -> Iterator[Plan]:
     _, costs, inside, fitting, most, count = option
-    ranks, choices = costs.head_ranks, combinations(heaviest_first(costs.of_queries), count)
-    for shared in islice(choices, _CHOICES_OF_SHARED_HEADS):
+    ranks, candidates = costs.head_ranks, combinations(heaviest_first(costs.of_queries), count)
+    for shared in islice(candidates, choices):
         whole = [head for head in range(job.heads) if head not in shared]
         weights = [costs.of_queries[head] + costs.of_keys[head] for head in whole]
         deals: Iterable[tuple[list[int], dict[int, Slice]]]
