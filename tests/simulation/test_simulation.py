@@ -18,8 +18,15 @@ from dsv_train.configs.composition import Files
 from dsv_train.configs.load import load_config
 from dsv_train.data.data_config import Size
 from dsv_train.errors import UserError
-from dsv_train.parallel.planning.cost import Demand, Passes, rank_seconds
+from dsv_train.parallel.planning.cost import (
+    Demand,
+    Passes,
+    plan_imbalance,
+    plan_seconds,
+    rank_seconds,
+)
 from dsv_train.parallel.planning.rates import SHIPPED_RATES, Launches, Rates, Work, load_rates
+from dsv_train.parallel.planning.solver import solve
 from dsv_train.parallel.rank_plan import Plan
 from dsv_train.simulation.fitting import Timed, fit_costs, fit_gpu, fit_host
 from dsv_train.simulation.layout_search import forecast
@@ -199,9 +206,19 @@ def test_the_table_has_every_row_and_our_plan_is_the_fastest_sparse_one(trained,
     assert all(float(row[10]) >= 1 for row in rows[2:] if row[1].strip() == "524,288")
 
 
+def test_sharing_heads_evens_out_the_study_s_budgets_on_16_nodes_and_saves_time():
+    profile = Profile.of_run(json.loads((BENCHMARKS / "study_profile.json").read_text()))
+    job = make_job(2**19, 128, 16)
+    demand = profile.demands(load_config(["model=moviegen_2_7b"]), job.tokens)[0]
+    assert max(demand.counts) > 3 * min(demand.counts)
+    shared, whole = solve(job, demand), solve(job, demand, sharing=False)
+    for measure in plan_imbalance, plan_seconds:
+        assert measure(job, demand, shared) < measure(job, demand, whole)
+
+
 @pytest.mark.slow
 def test_the_manual_has_the_table_that_the_shipped_rates_give(capsys):
-    runpy.run_path(BENCHMARKS / "parallel_table.py")["main"](BENCHMARKS / "study_profile")
+    runpy.run_path(BENCHMARKS / "parallel_table.py")["main"](BENCHMARKS / "study_profile.json")
     _, table = capsys.readouterr().out.split("\n\n")
     assert table in (BENCHMARKS.parent / "docs" / "parallelism.md").read_text()
 
