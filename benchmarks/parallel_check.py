@@ -110,7 +110,10 @@ def check_attention(mesh: Mesh, job: Job, counts: tuple[int, ...] | None, say: S
         errors = (torch.stack(run()) - expected).norm(dim=(3, 4)) / expected.norm(dim=(3, 4))
         error = ranks.stack(errors).max().item()
         sent = ranks.sum(torch.tensor(link.bytes_sent, device=device)).item()
-        right = error < TOLERANCE[dtype] and sent == plan_bytes(job, demand, plan)
+        # A slice may fetch fewer keys than the survey counted for its whole head.
+        bounded = counts is not None and plan.sequence_ranks > 1 and bool(plan.slices)
+        predicted = plan_bytes(job, demand, plan)
+        right = error < TOLERANCE[dtype] and (sent <= predicted if bounded else sent == predicted)
         seconds, all_right = slowest_seconds(run, mesh), all_right and right
         say(
             f"{'dense' if counts is None else 'sparse':7}{head_ranks:4} x {plan.sequence_ranks:<4}"
