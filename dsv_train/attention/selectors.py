@@ -122,7 +122,7 @@ class PredictedSelector:
         groups = split_runs(q.detach(), config.group_size)
         centres, near = self.geometry.narrow(first_group, groups.shape[2])
         if centres is None:
-            probes = pooled_probes(groups, config.probes)
+            probes = pooled_probes(groups, config.probes) * config.probe_gain
         else:
             probes = centre_probes(groups, centres)
         if self.projection is None:
@@ -141,6 +141,8 @@ class PredictedSelector:
             first_group=first_group,
             keep_own=config.keep_own,
             favoured=near,
+            # A summary's error grows with its weight, and the loss with that error's square.
+            squared=config.summarises,
         )
 
 

@@ -24,6 +24,7 @@ def select_tiles(
     first_group: int = 0,
     keep_own: bool = True,
     favoured: Tensor | None = None,
+    squared: bool = False,
 ) -> Selection:
     """Keep, for each group, the tiles with the highest `tile_scores`.
 
@@ -37,6 +38,7 @@ def select_tiles(
     first_group: the place of these groups among the keys, when they are a shard of the clip.
     keep_own: the tiles that overlap a group's own tokens come first, inside its count.
     favoured: int32 [G, N], distinct tiles that come next, in this order, whatever their scores.
+    squared: as in `tile_scores`.
     """
     _check_inputs(probes, keys, counts)
     _check_favoured(favoured, probes)
@@ -50,6 +52,7 @@ def select_tiles(
         first_group,
         keep_own,
         favoured,
+        squared,
     )
     return Selection(tiles, row_counts, group_size, tile_size)
 
@@ -105,6 +108,7 @@ def _select(
     first_group: int,
     keep_own: bool,
     favoured: Tensor | None,
+    squared: bool = False,
 ) -> tuple[Tensor, Tensor]:
     # The numbers are checked here, out of the compiler's sight, so that it puts no guard on them.
     if group_size < 1 or tile_size < 1 or first_group < 0:
@@ -124,7 +128,7 @@ def _select(
         selection = Selection(tiles, row_counts, group_size, tile_size)
         backend = load_backend(keys.device, cpu="select_torch", cuda="select_triton")
         with torch.cuda.device_of(keys):
-            backend.select(probes, keys, selection, first_group, keep_own, favoured)
+            backend.select(probes, keys, selection, first_group, keep_own, favoured, squared)
     return tiles, row_counts
 
 

@@ -10,10 +10,11 @@ _SCORE_ELEMENTS = 1 << 24  # The most probe-key scores held at a time.
 
 
 @torch.no_grad()
-def tile_scores(probes: Tensor, keys: Tensor, tile_size: int) -> Tensor:
+def tile_scores(probes: Tensor, keys: Tensor, tile_size: int, squared: bool = False) -> Tensor:
     """Each tile's predicted share of each group's attention.
 
-    That is the sum over the tile's keys of the mean over probes of softmax(probe . keys).
+    That is the mean over probes of the sum over the tile's keys of softmax(probe . keys).
+    squared: each probe's share is squared first, which favours tiles that a few queries need much.
     probes: [B, H, G, P, R]. keys: [B, H, Sk, R]. Returns float32 [B, H, G, T].
     """
     batch, heads, _, num_probes, _ = probes.shape
@@ -25,9 +26,9 @@ def tile_scores(probes: Tensor, keys: Tensor, tile_size: int) -> Tensor:
     with torch.autocast(probes.device.type, enabled=False):
         for part in probes.to(dtype).split(step, dim=2):
             weights = (part.flatten(2, 3) @ keys.mT).softmax(-1)
-            weights = weights.unflatten(2, part.shape[2:4]).mean(3)
             tiled = pad(weights, (0, -num_keys % tile_size)).unflatten(-1, (-1, tile_size))
-            scores.append(tiled.sum(-1).float())
+            shares = tiled.sum(-1).unflatten(2, part.shape[2:4])
+            scores.append((shares.square() if squared else shares).mean(3).float())
     return torch.cat(scores, dim=2)
 
 
@@ -45,6 +46,7 @@ def select(
     first_group: int,
     keep_own: bool,
     favoured: Tensor | None,
+    squared: bool = False,
 ) -> None:
     """Fill `selection.tiles` with each group's best `selection.counts` tiles, then zeros."""
     batch, heads, num_groups, width = selection.tiles.shape
@@ -58,7 +60,7 @@ def select(
     step = max(1, _SCORE_ELEMENTS // (batch * heads * num_tiles))
     for start in range(0, num_groups, step):
         groups = slice(start, start + step)
-        scores = tile_scores(probes[:, :, groups], keys, tile_size).nan_to_num_(0.0)
+        scores = tile_scores(probes[:, :, groups], keys, tile_size, squared).nan_to_num_(0.0)
         if favoured is not None:
             favour(scores, favoured[groups])
         if keep_own:

@@ -25,6 +25,7 @@ def select(
     first_group: int,
     keep_own: bool,
     favoured: Tensor | None,
+    squared: bool = False,
 ) -> None:
     """Fill `selection.tiles` with each group's best `selection.counts` tiles, then zeros."""
     batch, heads, num_groups, num_probes, rank = probes.shape
@@ -87,6 +88,7 @@ def select(
             log_sums,
             scores,
             num_tiles,
+            POWER=2 if squared else 1,
             PROBES=num_probes,
             BLOCK_PROBES=block_probes,
             BLOCK_TILES=max(16, 2048 // block_probes),
@@ -174,11 +176,12 @@ def _scores_kernel(
     log_sums_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     num_tiles: tl.tensor,
+    POWER: tl.constexpr,
     PROBES: tl.constexpr,
     BLOCK_PROBES: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
 ) -> None:
-    """scores[group, tile] = the sum over probes of the tile's share of that probe's softmax."""
+    """scores[group, tile] = the sum over probes of a power of the tile's share of the softmax."""
     row = tl.program_id(0).to(tl.int64)
     offsets, slots = tl.arange(0, BLOCK_TILES), tl.arange(0, BLOCK_PROBES)[None, :]
     log_sums_ptr += (row * num_tiles + offsets[:, None]) * BLOCK_PROBES + slots
@@ -198,7 +201,7 @@ def _scores_kernel(
         tiles = start + offsets
         inside = (tiles < num_tiles)[:, None]
         log_sums = tl.load(log_sums_ptr + start * BLOCK_PROBES, mask=inside, other=-float("inf"))
-        scores = tl.sum(tl.where(slots < PROBES, tl.exp2(log_sums - lse), 0.0), 1)
+        scores = tl.sum(tl.where(slots < PROBES, tl.exp2(POWER * (log_sums - lse)), 0.0), 1)
         scores = tl.where(scores < float("inf"), scores, 0.0)  # NaN fails the comparison too.
         tl.store(scores_ptr + row * num_tiles + tiles, scores, mask=tiles < num_tiles)
 

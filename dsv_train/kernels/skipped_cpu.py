@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsv_train.kernels import attention_cpu
 from dsv_train.kernels.selection import Selection, run_lengths
+from dsv_train.kernels.summaries import SUMMARIES_PER_TILE
 from dsv_train.kernels.summarised_attention import Skipped
 
 _SCORE_ELEMENTS = 1 << 20
@@ -86,15 +87,16 @@ def _corrections(spread: Tensor, knees: Tensor) -> tuple[Tensor, Tensor]:
 
 def _chunks(q: Tensor, keys: Tensor, skipped: Skipped) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Some queries' rows, those queries times the softmax scale, and their logits before lift."""
-    selection, num_tiles = skipped.selection, keys.shape[2]
+    selection, num_tiles = skipped.selection, keys.shape[2] // SUMMARIES_PER_TILE
     size = selection.group_size
     lengths = run_lengths(skipped.summaries.num_keys, selection.tile_size, q.device)
-    step = max(1, _SCORE_ELEMENTS // (q.shape[:2].numel() * size * num_tiles))
+    step = max(1, _SCORE_ELEMENTS // (q.shape[:2].numel() * size * keys.shape[2]))
     for first in range(0, selection.counts.shape[2], step):
         groups, rows = slice(first, first + step), slice(first * size, (first + step) * size)
         tiles, counts = selection.tiles[:, :, groups], selection.counts[:, :, groups]
         kept = replace(selection, tiles=tiles, counts=counts).mask(num_tiles)
-        bias = torch.where(kept, -torch.inf, lengths.to(keys.dtype).log())
+        bias = torch.where(kept, -torch.inf, (lengths.to(keys.dtype) / SUMMARIES_PER_TILE).log())
+        bias = bias.repeat_interleave(SUMMARIES_PER_TILE, dim=3)
         scaled = q[:, :, rows].to(keys.dtype) * q.shape[3] ** -0.5
         bias = bias.repeat_interleave(size, dim=2)[:, :, : scaled.shape[2]]
         yield rows, scaled, (scaled @ keys.mT).add_(bias)

@@ -1,7 +1,7 @@
 """Attention to the skipped tiles' summaries on a GPU.
 
-Every query passes over all T summaries, with its group's selected tiles masked by a bitmap. The
-lift and the tilt depend on the query alone, so they are applied outside the loops.
+Every query passes over all summaries, with those of its group's selected tiles masked by a bitmap.
+The lift and the tilt depend on the query alone, so they are applied outside the loops.
 
 Hopper's kernels do this in the same launch as the selected tiles. The portable ones here follow
 that launch, and add to its results.
@@ -27,7 +27,15 @@ from dsv_train.kernels.row_access import (
 )
 from dsv_train.kernels.selection import Selection, count_runs
 from dsv_train.kernels.settings import Setting, choose_summary_settings
-from dsv_train.kernels.skipped_terms import bits_of, corrections, length_bias, selected_bits
+from dsv_train.kernels.skipped_terms import (
+    bits_of,
+    corrections,
+    count_summaries,
+    count_whole,
+    length_bias,
+    selected_bits,
+)
+from dsv_train.kernels.summaries import SUMMARIES_PER_TILE
 from dsv_train.kernels.summaries_triton import count_splits, strip_for, sum_products
 from dsv_train.kernels.summarised_attention import Skipped
 
@@ -82,7 +90,7 @@ def backward(
         attention_triton.backward(grad_out, q, k, v, out, lse, selection, (dq, dk, dv))
         tensors = (*map(view, (grad_out, q, out, dq)), lse, stats, shifted, weights, bits)
         _launch_by_query(_skipped_dq_kernel, tensors, q, skipped, settings.query_grad)
-    sum_products(q, grad_out, d_moments, weights=weights)
+    sum_products(q, grad_out, weights, d_moments)
     _mean_grads(grad_out, q, shifted, bits, skipped, d_means, settings.key_grads)
 
 
@@ -98,7 +106,7 @@ def _shared_arguments(q: Tensor, skipped: Skipped, setting: Setting) -> dict[str
         "HEAD": q.shape[3],
         "BLOCK_HEAD": block_for(q.shape[3]),
         "BLOCK_QUERIES": _block_queries(skipped, setting),
-        "BLOCK_TILES": setting.keys,
+        "BLOCK_MEANS": setting.keys,
         "num_warps": setting.warps,
         "num_stages": setting.stages,
     }
@@ -159,13 +167,13 @@ def _mean_grads(
     total, tile_size = parts.sum(0), skipped.selection.tile_size
     # The kernels weigh every tile as a whole one.
     if partial := skipped.summaries.num_keys % tile_size:
-        total[:, :, -1] *= partial / tile_size
+        total[:, :, -SUMMARIES_PER_TILE:] *= partial / tile_size
     d_means.copy_(total)
 
 
 @triton.jit
 def _mask_bias(bits_ptr: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """-inf for the selected ones among BLOCK tiles, and otherwise 0. Loads only scalars."""
+    """-inf for the selected ones among BLOCK summaries, and otherwise 0. Loads only scalars."""
     offsets = tl.arange(0, BLOCK)
     words = tl.zeros([BLOCK], tl.int32)
     for index in tl.static_range(BLOCK // 32):
@@ -224,15 +232,15 @@ def _merge_kernel(
     HEAD: tl.constexpr,
     BLOCK_HEAD: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
-    BLOCK_TILES: tl.constexpr,
+    BLOCK_MEANS: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> None:
     row, head, queries, end = _find_queries(num_queries, GROUP, BLOCK_QUERIES)
-    num_tiles, inside = tl.cdiv(num_keys, TILE), queries < end
-    bits_ptr = bits_of(bits_ptr, row, num_tiles)
+    number, inside = count_summaries(num_keys, TILE), queries < end
+    bits_ptr = bits_of(bits_ptr, row, number)
     q_rows, out_rows = head_rows(q_view, head, heads, end), head_rows(out_view, head, heads, end)
-    key_rows = head_rows(means_view, head, heads, num_tiles)
-    value_rows = (key_rows[0] + HEAD, key_rows[1], num_tiles)
+    key_rows = head_rows(means_view, head, heads, number)
+    value_rows = (key_rows[0] + HEAD, key_rows[1], number)
     with_keys = head_rows(moments_view, head, heads, HEAD)
     with_values = (with_keys[0] + HEAD, with_keys[1], HEAD)
 
@@ -245,11 +253,12 @@ def _merge_kernel(
     exact = tl.load(lse_ptr, mask=inside, other=0.0) - lift
     peak, total = exact, tl.zeros([BLOCK_QUERIES], tl.float32)
     acc = tl.zeros([BLOCK_QUERIES, BLOCK_HEAD], tl.float32)
-    offsets, whole = tl.arange(0, BLOCK_TILES), num_keys // (TILE * BLOCK_TILES) * BLOCK_TILES
+    offsets, whole = tl.arange(0, BLOCK_MEANS), count_whole(num_keys, TILE)
+    whole -= whole % BLOCK_MEANS
     # Blocks of whole tiles run without checks of length.
     for PARTIAL in tl.static_range(2):
-        for start in range(whole if PARTIAL else 0, num_tiles if PARTIAL else whole, BLOCK_TILES):
-            bias = _mask_bias(bits_ptr, start, BLOCK_TILES)
+        for start in range(whole if PARTIAL else 0, number if PARTIAL else whole, BLOCK_MEANS):
+            bias = _mask_bias(bits_ptr, start, BLOCK_MEANS)
             if PARTIAL:
                 bias += length_bias(start + offsets, num_keys, TILE)
             keys = load_rows(key_rows, start, offsets, HEAD, BLOCK_HEAD, PARTIAL)
@@ -298,15 +307,15 @@ def _skipped_dq_kernel(
     HEAD: tl.constexpr,
     BLOCK_HEAD: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
-    BLOCK_TILES: tl.constexpr,
+    BLOCK_MEANS: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> None:
     row, head, queries, end = _find_queries(num_queries, GROUP, BLOCK_QUERIES)
-    num_tiles, inside = tl.cdiv(num_keys, TILE), queries < end
-    bits_ptr = bits_of(bits_ptr, row, num_tiles)
+    number, inside = count_summaries(num_keys, TILE), queries < end
+    bits_ptr = bits_of(bits_ptr, row, number)
     q_rows, grad_rows = head_rows(q_view, head, heads, end), head_rows(grad_view, head, heads, end)
-    key_rows = head_rows(means_view, head, heads, num_tiles)
-    value_rows = (key_rows[0] + HEAD, key_rows[1], num_tiles)
+    key_rows = head_rows(means_view, head, heads, number)
+    value_rows = (key_rows[0] + HEAD, key_rows[1], number)
     with_keys = head_rows(moments_view, head, heads, HEAD)
     with_values = (with_keys[0] + HEAD, with_keys[1], HEAD)
     pairs = head * 2 * num_queries + queries
@@ -330,10 +339,11 @@ def _skipped_dq_kernel(
 
     dq = pulled * (share * ratio)[:, None]
     d_lift = -tl.where(ratio < 1, share * along_tilt / tl.maximum(spread * spread, 1e-30), 0.0)
-    offsets, whole = tl.arange(0, BLOCK_TILES), num_keys // (TILE * BLOCK_TILES) * BLOCK_TILES
+    offsets, whole = tl.arange(0, BLOCK_MEANS), count_whole(num_keys, TILE)
+    whole -= whole % BLOCK_MEANS
     for PARTIAL in tl.static_range(2):
-        for start in range(whole if PARTIAL else 0, num_tiles if PARTIAL else whole, BLOCK_TILES):
-            bias = _mask_bias(bits_ptr, start, BLOCK_TILES)
+        for start in range(whole if PARTIAL else 0, number if PARTIAL else whole, BLOCK_MEANS):
+            bias = _mask_bias(bits_ptr, start, BLOCK_MEANS)
             if PARTIAL:
                 bias += length_bias(start + offsets, num_keys, TILE)
             keys = load_rows(key_rows, start, offsets, HEAD, BLOCK_HEAD, PARTIAL)
@@ -370,32 +380,32 @@ def _mean_grads_kernel(
     HEAD: tl.constexpr,
     BLOCK_HEAD: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
-    BLOCK_TILES: tl.constexpr,
+    BLOCK_MEANS: tl.constexpr,
     FOR_KEYS: tl.constexpr,
     FOR_VALUES: tl.constexpr,
 ) -> None:
-    """Scores are [tiles, queries] here."""
+    """Scores are [summaries, queries] here."""
     PARTS: tl.constexpr = (GROUP + BLOCK_QUERIES - 1) // BLOCK_QUERIES
-    num_groups, num_tiles = tl.cdiv(num_queries, GROUP), tl.cdiv(num_keys, TILE)
-    blocks = tl.cdiv(num_tiles, BLOCK_TILES)
-    head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_TILES
-    tiles, offsets = start + tl.arange(0, BLOCK_TILES), tl.arange(0, BLOCK_QUERIES)
-    base, stride, _ = head_rows(means_view, head, heads, num_tiles)
-    keys = load_strip((base, stride, num_tiles), tiles, 0, HEAD, BLOCK_HEAD)
-    values = load_strip((base + HEAD, stride, num_tiles), tiles, 0, HEAD, BLOCK_HEAD)
+    num_groups, number = tl.cdiv(num_queries, GROUP), count_summaries(num_keys, TILE)
+    blocks = tl.cdiv(number, BLOCK_MEANS)
+    head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_MEANS
+    rows, offsets = start + tl.arange(0, BLOCK_MEANS), tl.arange(0, BLOCK_QUERIES)
+    base, stride, _ = head_rows(means_view, head, heads, number)
+    keys = load_strip((base, stride, number), rows, 0, HEAD, BLOCK_HEAD)
+    values = load_strip((base + HEAD, stride, number), rows, 0, HEAD, BLOCK_HEAD)
     shifted_ptr += head.to(tl.int64) * num_groups * 2 * GROUP
 
-    d_keys = tl.zeros([BLOCK_TILES, BLOCK_HEAD], tl.float32)
-    d_values = tl.zeros([BLOCK_TILES, BLOCK_HEAD], tl.float32)
+    d_keys = tl.zeros([BLOCK_MEANS, BLOCK_HEAD], tl.float32)
+    d_values = tl.zeros([BLOCK_MEANS, BLOCK_HEAD], tl.float32)
     each = tl.cdiv(num_groups, tl.num_programs(1))
     begin = tl.program_id(1) * each
-    # Queries past the end load as zeros and add nothing. Tiles past the end are never stored.
+    # Queries past the end load as zeros and add nothing. Means past the end are never stored.
     for step in range(begin * PARTS, tl.minimum(begin + each, num_groups) * PARTS):
         group = step // PARTS
         first = group * GROUP + step % PARTS * BLOCK_QUERIES
         end = tl.minimum((group + 1) * GROUP, num_queries)
-        row_bits = bits_of(bits_ptr, head * num_groups + group, num_tiles)
-        bias = _mask_bias(row_bits, start, BLOCK_TILES)
+        row_bits = bits_of(bits_ptr, head * num_groups + group, number)
+        bias = _mask_bias(row_bits, start, BLOCK_MEANS)
         q = load_rows(head_rows(q_view, head, heads, end), first, offsets, HEAD, BLOCK_HEAD)
         grad = load_rows(head_rows(grad_view, head, heads, end), first, offsets, HEAD, BLOCK_HEAD)
         inside = first + offsets < end
@@ -410,8 +420,8 @@ def _mean_grads_kernel(
         if FOR_KEYS:
             d_keys = dot(d_logits, q, d_keys)
     part = tl.program_id(1) * (tl.num_programs(0) // blocks) + head
-    parts_ptr, parts_stride, _ = head_rows(parts_view, part, heads, num_tiles)
+    parts_ptr, parts_stride, _ = head_rows(parts_view, part, heads, number)
     if FOR_KEYS:
-        store_rows((parts_ptr, parts_stride, num_tiles), tiles, d_keys * SCALE, HEAD)
+        store_rows((parts_ptr, parts_stride, number), rows, d_keys * SCALE, HEAD)
     if FOR_VALUES:
-        store_rows((parts_ptr + HEAD, parts_stride, num_tiles), tiles, d_values, HEAD)
+        store_rows((parts_ptr + HEAD, parts_stride, number), rows, d_values, HEAD)

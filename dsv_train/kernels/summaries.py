@@ -1,5 +1,17 @@
-"""Summaries of tiles of keys: what stands in for a tile that a group of queries skips."""
+"""Summaries of tiles of keys: what stands in for a tile that a group of queries skips.
 
+A tile often holds two things, such as an object and its background, which one mean would blur. So
+it gets two summaries, on either side of its mean along the direction in which its keys vary most.
+With c for the tile's centred keys, one step of power iteration from the first key finds it:
+
+    z = c c^T c c_0        side = tanh(SHARPNESS z / rms(z)) / tanh(SHARPNESS)
+
+The summaries are the tile's mean key and value, plus and minus the mean of side times each centred
+key and value. Two equal clusters thus give their own centres. A hard split would do no better, and
+its ties would let rounding change the result.
+"""
+
+import math
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -11,14 +23,17 @@ from dsv_train.kernels.attention import empty_token_major
 from dsv_train.kernels.backends import load_backend
 from dsv_train.kernels.selection import count_runs
 
+SUMMARIES_PER_TILE = 2
+SHARPNESS = 1.5
+
 
 @dataclass(frozen=True)
 class Summaries:
     """Of a clip of `num_keys` keys. Both tensors hold the keys' half first, then the values'.
 
-    means: [B, H, T, 2 D], each tile's mean key and mean value.
+    means: [B, H, 2 T, 2 D], each tile's two summaries in turn. Each stands for half of its keys.
     moments: [B, H, D, 2 D], the covariance inside a tile of keys with keys and of keys with
-        values, averaged over the clip.
+        values, less what the two summaries explain, averaged over the clip.
     """
 
     means: Tensor
@@ -37,6 +52,26 @@ def summarise(k: Tensor, v: Tensor, tile_size: int, num_keys: int | None = None)
     return Summaries(means, moments, num_keys)
 
 
+def summaries_reference(k: Tensor, v: Tensor, tile_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The means and moments through autograd, and the log of each summary's number of keys."""
+    size, means, moments, lengths = k.shape[3], [], [], []
+    for tile in torch.cat([k, v], dim=3).split(tile_size, dim=2):
+        mean, length = tile.mean(2, keepdim=True), tile.shape[2]
+        centred = tile - mean
+        keys = centred[..., :size]
+        z = keys @ (keys.mT @ (keys @ keys[:, :, :1].mT))
+        z = z * (z.square().mean(2, keepdim=True) + 1e-30).rsqrt()
+        offset = ((SHARPNESS * z).tanh() / math.tanh(SHARPNESS)).mT @ centred / length
+        means += [mean + offset, mean - offset]
+        moments.append(keys.mT @ centred - length * offset[..., :size].mT @ offset)
+        lengths += [length / 2] * 2
+    return (
+        torch.cat(means, 2),
+        torch.stack(moments).sum(0) / k.shape[2],
+        k.new_tensor(lengths).log(),
+    )
+
+
 def _backend(k: Tensor) -> ModuleType:
     return load_backend(k.device, cpu="summaries_cpu", cuda="summaries_triton")
 
@@ -46,7 +81,7 @@ def _empty_outputs(k: Tensor, v: Tensor, tile_size: int, *_: Any) -> tuple[Tenso
     # The moments' gradients would underflow in float16.
     wide_range = torch.float32 if k.dtype == torch.float16 else k.dtype
     return (
-        k.new_empty(batch, heads, count_runs(length, tile_size), 2 * size),
+        k.new_empty(batch, heads, SUMMARIES_PER_TILE * count_runs(length, tile_size), 2 * size),
         k.new_empty(batch, heads, size, 2 * size, dtype=wide_range),
     )
 

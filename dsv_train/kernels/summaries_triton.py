@@ -9,7 +9,6 @@ from dsv_train.kernels.attention_triton import aligned, check_supported
 from dsv_train.kernels.row_access import (
     block_for,
     head_rows,
-    load_rows,
     load_strip,
     matrix_dot,
     store_strip,
@@ -17,6 +16,7 @@ from dsv_train.kernels.row_access import (
 )
 from dsv_train.kernels.selection import count_runs
 from dsv_train.kernels.settings import Setting
+from dsv_train.kernels.split_triton import add_split_grads, split_tiles
 from dsv_train.kernels.summaries import Summaries
 
 _PROGRAMS = 264  # Two for each of an H100's multiprocessors.
@@ -44,32 +44,25 @@ def forward(k: Tensor, v: Tensor, tile_size: int, summaries: Summaries) -> None:
     """Fill `summaries`."""
     check_supported(k)
     k, v, means = aligned(k), aligned(v), summaries.means
-    _, heads, length, size = k.shape
-    _means_kernel[(means.shape[:3].numel(),)](
-        *map(view, (k, v, means)),
-        heads,
-        length,
-        TILE=tile_size,
-        HEAD=size,
-        BLOCK_HEAD=block_for(size),
-        ROWS=min(64, block_for(tile_size)),
-    )
-    sum_products(k, v, summaries.moments, 1 / summaries.num_keys, means=means, tile_size=tile_size)
+    sides = k.new_empty(k.shape[:3], dtype=torch.float32)
+    split_tiles(k, v, tile_size, means, sides)
+    sum_products(k, v, sides, summaries.moments, 1 / summaries.num_keys, means, tile_size)
 
 
 def sum_products(
     x: Tensor,
     y: Tensor,
+    weights: Tensor,
     into: Tensor,
     factor: float = 1.0,
     means: Tensor | None = None,
     tile_size: int = 1,
-    weights: Tensor | None = None,
 ) -> None:
     """Fill `into` [B, H, D, 2 D] with factor * x^T [x y].
 
-    means: if given, each row of x and y is centred on its tile's mean first.
-    weights: [B, H, 2, S]. If given, they scale the rows of the two right operands.
+    weights: [B, H, 2, S], which scale the rows of the two right operands.
+    means: if given, each row of x and y is centred on its tile's mean first. `weights` are then the
+        keys' sides [B, H, S], and the left operand also loses what they explain.
     """
     batch, heads, length, size = x.shape
     strip = strip_for(x)
@@ -98,12 +91,13 @@ def sum_products(
 def backward(
     k: Tensor, v: Tensor, tile_size: int, means: Tensor, grads: Summaries, dk: Tensor, dv: Tensor
 ) -> None:
-    """Fill `dk` and `dv`. A tile's centred rows sum to zero, so centring passes no gradient."""
+    """Fill `dk` and `dv`."""
+    k, v = aligned(k), aligned(v)
     batch, heads, length, size = k.shape
     rows, columns = _BACKWARD.queries, min(_BACKWARD.keys, block_for(size))
     blocks = batch * heads * count_runs(length, rows) * count_runs(size, columns)
     _backward_kernel[(blocks,)](
-        *map(view, (aligned(k), aligned(v), means, grads.means, grads.moments, dk, dv)),
+        *map(view, (k, v, means, grads.moments, dk, dv)),
         1 / grads.num_keys,
         heads,
         length,
@@ -115,32 +109,7 @@ def backward(
         num_warps=_BACKWARD.warps,
         num_stages=_stages_for(k, _BACKWARD.stages),
     )
-
-
-@triton.jit(do_not_specialize=_SIZES)
-def _means_kernel(
-    k_view: tl.tuple,
-    v_view: tl.tuple,
-    means_view: tl.tuple,
-    heads: tl.tensor,
-    length: tl.tensor,
-    TILE: tl.constexpr,
-    HEAD: tl.constexpr,
-    BLOCK_HEAD: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    num_tiles = tl.cdiv(length, TILE)
-    head, tile = tl.program_id(0) // num_tiles, tl.program_id(0) % num_tiles
-    first, offsets, columns = tile * TILE, tl.arange(0, ROWS), tl.arange(0, BLOCK_HEAD)
-    end = tl.minimum(first + TILE, length)
-    means_ptr, stride, _ = head_rows(means_view, head, heads, num_tiles)
-    for side in tl.static_range(2):
-        rows = head_rows(v_view if side else k_view, head, heads, end)
-        total = tl.zeros([ROWS, BLOCK_HEAD], tl.float32)
-        for start in tl.static_range(0, TILE, ROWS):
-            total += load_rows(rows, first + start, offsets, HEAD, BLOCK_HEAD).to(tl.float32)
-        place = means_ptr + tile * stride + side * HEAD + columns
-        tl.store(place, tl.sum(total, 0) / (end - first), mask=columns < HEAD)
+    add_split_grads(k, v, tile_size, grads.means, dk, dv)
 
 
 @triton.jit
@@ -149,19 +118,28 @@ def _load_centred(
     mean_rows: tl.tuple,
     first: tl.tensor,
     column: tl.tensor,
-    SIDE: tl.constexpr,
+    VALUES: tl.constexpr,
     TILE: tl.constexpr,
     HEAD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    sides: tl.tensor = None,
 ) -> tl.tensor:
-    """A strip of keys (side 0) or values (side 1), less their tiles' means. Padding is zeros."""
+    """A strip of keys or values, less their tiles' means and any share of their offsets.
+
+    Padding is zeros.
+    """
     tokens = first + tl.arange(0, ROWS)
     x = load_strip(rows, tokens, column, HEAD, COLUMNS).to(tl.float32)
-    base, stride, num_tiles = mean_rows
-    tiles = tl.where(tokens < rows[2], tokens // TILE, num_tiles)
-    means = load_strip((base + SIDE * HEAD, stride, num_tiles), tiles, column, HEAD, COLUMNS)
-    return x - means.to(tl.float32)
+    pair_rows = (mean_rows[0] + VALUES * HEAD, mean_rows[1], mean_rows[2])
+    # Rows that all lie in one tile need its summaries only once.
+    pairs = (first + tl.arange(0, 1 if TILE % ROWS == 0 else ROWS)) // TILE * 2
+    plus = load_strip(pair_rows, pairs, column, HEAD, COLUMNS).to(tl.float32)
+    minus = load_strip(pair_rows, pairs + 1, column, HEAD, COLUMNS).to(tl.float32)
+    x -= (plus + minus) / 2
+    if sides is not None:
+        x -= sides[:, None] * ((plus - minus) / 2)
+    return tl.where((tokens < rows[2])[:, None], x, 0.0)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -186,13 +164,15 @@ def _products_kernel(
     with_x = tl.zeros([BLOCK_HEAD, STRIP], tl.float32)
     with_y = tl.zeros([BLOCK_HEAD, STRIP], tl.float32)
     for first in range(split * ROWS, length, tl.num_programs(2) * ROWS):
+        tokens = first + tl.arange(0, ROWS)
         if means_view is not None:
-            means = head_rows(means_view, head, heads, tl.cdiv(length, TILE))
-            left = _load_centred(x_rows, means, first, 0, 0, TILE, HEAD, ROWS, BLOCK_HEAD)
+            means = head_rows(means_view, head, heads, 2 * tl.cdiv(length, TILE))
+            places = weights_ptr + head.to(tl.int64) * length + tokens
+            sides = tl.load(places, mask=tokens < length, other=0.0)
+            left = _load_centred(x_rows, means, first, 0, 0, TILE, HEAD, ROWS, BLOCK_HEAD, sides)
             x = _load_centred(x_rows, means, first, column, 0, TILE, HEAD, ROWS, STRIP)
             y = _load_centred(y_rows, means, first, column, 1, TILE, HEAD, ROWS, STRIP)
         else:
-            tokens = first + tl.arange(0, ROWS)
             places = weights_ptr + head.to(tl.int64) * 2 * length + tokens
             x_weights = tl.load(places, mask=tokens < length, other=0.0)
             y_weights = tl.load(places + length, mask=tokens < length, other=0.0)
@@ -212,7 +192,6 @@ def _backward_kernel(
     k_view: tl.tuple,
     v_view: tl.tuple,
     means_view: tl.tuple,
-    grad_means_view: tl.tuple,
     grad_moments_view: tl.tuple,
     dk_view: tl.tuple,
     dv_view: tl.tuple,
@@ -229,9 +208,8 @@ def _backward_kernel(
     DTYPE: tl.constexpr = k_view[0].dtype.element_ty
     block, column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * COLUMNS
     head, first = block // tl.cdiv(length, ROWS), block % tl.cdiv(length, ROWS) * ROWS
-    num_tiles = tl.cdiv(length, TILE)
     k_rows, v_rows = head_rows(k_view, head, heads, length), head_rows(v_view, head, heads, length)
-    means = head_rows(means_view, head, heads, num_tiles)
+    means = head_rows(means_view, head, heads, 2 * tl.cdiv(length, TILE))
     with_keys = head_rows(grad_moments_view, head, heads, HEAD)
     with_values = (with_keys[0] + HEAD, with_keys[1], HEAD)
     ours = column + tl.arange(0, COLUMNS)
@@ -248,11 +226,5 @@ def _backward_kernel(
         dv = matrix_dot(k, load_strip(with_values, theirs, column, HEAD, COLUMNS), dv, DTYPE)
 
     tokens = first + tl.arange(0, ROWS)
-    tiles = tokens // TILE
-    share = (1.0 / tl.maximum(1, tl.minimum(TILE, length - tiles * TILE)))[:, None]
-    base, stride, _ = head_rows(grad_means_view, head, heads, num_tiles)
-    dk = dk * factor + share * load_strip((base, stride, num_tiles), tiles, column, HEAD, COLUMNS)
-    store_strip(head_rows(dk_view, head, heads, length), tokens, column, dk, HEAD)
-    by_mean = load_strip((base + HEAD, stride, num_tiles), tiles, column, HEAD, COLUMNS)
-    dv = dv * factor + share * by_mean
-    store_strip(head_rows(dv_view, head, heads, length), tokens, column, dv, HEAD)
+    store_strip(head_rows(dk_view, head, heads, length), tokens, column, dk * factor, HEAD)
+    store_strip(head_rows(dv_view, head, heads, length), tokens, column, dv * factor, HEAD)

@@ -1,10 +1,11 @@
-"""Sparse attention in which each skipped tile enters the softmax as one key.
+"""Sparse attention in which each skipped tile enters the softmax as its two summaries.
 
-With s = D^-1/2, a query's logits inside a tile have the spread sigma = s sqrt(q^T Sigma q), where
-Sigma and C are the `Summaries`' moments. Let beta = min(sigma, knee). A skipped tile of n keys has
+With s = D^-1/2, a query's logits around a summary have the spread sigma = s sqrt(q^T Sigma q),
+where Sigma and C are the `Summaries`' moments. Let beta = min(sigma, knee). A summary that stands
+for n keys has
 
-    logit = s q . mean key + log n + beta (sigma - beta / 2)
-    value = mean value + (beta / sigma) s q^T C
+    logit = s q . its key + log n + beta (sigma - beta / 2)
+    value = its value + (beta / sigma) s q^T C
 
 For beta = sigma this is the exact expectation over Gaussian keys. A real tile is soon dominated by
 its largest term, so the correction stops growing at the knee. The code calls the last term of the
@@ -21,7 +22,7 @@ from torch import Tensor
 from dsv_train.kernels import attention
 from dsv_train.kernels.backends import load_backend
 from dsv_train.kernels.selection import Selection
-from dsv_train.kernels.summaries import Summaries, summarise
+from dsv_train.kernels.summaries import Summaries, summaries_reference, summarise
 
 
 @dataclass(frozen=True)
@@ -78,25 +79,17 @@ def summarised_attention_reference(
 ) -> Tensor:
     """The same function, summaries included, through the full score matrix and autograd."""
     scale, size = q.shape[3] ** -0.5, selection.tile_size
-    key_tiles, value_tiles = k.split(size, dim=2), v.split(size, dim=2)
-    mean_keys, mean_values = (
-        torch.stack([tile.mean(2) for tile in tiles], dim=2) for tiles in (key_tiles, value_tiles)
-    )
-    centred_keys, centred_values = (
-        torch.cat([tile - tile.mean(2, keepdim=True) for tile in tiles], dim=2)
-        for tiles in (key_tiles, value_tiles)
-    )
-    deviations = scale * q @ centred_keys.mT
+    means, moments, log_lengths = summaries_reference(k, v, size)
+    (mean_keys, mean_values), (with_keys, with_values) = means.chunk(2, 3), moments.chunk(2, 3)
     # The floor keeps the square root's gradient finite for constant keys.
-    spread = deviations.square().mean(3, keepdim=True).clamp(min=1e-30).sqrt()
+    spread = scale * (q @ with_keys * q).sum(3, keepdim=True).clamp(min=1e-30).sqrt()
     beta = spread.minimum(knees.to(q.dtype)[:, None, None])
-    tilt = beta / spread * (deviations @ centred_values) / k.shape[2]
-    log_lengths = q.new_tensor([tile.shape[2] for tile in key_tiles]).log()
+    tilt = beta / spread * scale * q @ with_values
 
     kept = selection.token_mask(q.shape[2], k.shape[2])
     exact = (scale * q @ k.mT).masked_fill(~kept, -torch.inf)
     summarised = scale * q @ mean_keys.mT + log_lengths + beta * (spread - beta / 2)
-    summarised = summarised.masked_fill(kept[..., ::size], -torch.inf)
+    summarised = summarised.masked_fill(kept[..., ::size].repeat_interleave(2, 3), -torch.inf)
     weights = torch.cat([exact, summarised], dim=3).softmax(3)
     on_keys, on_summaries = weights[..., : k.shape[2]], weights[..., k.shape[2] :]
     return on_keys @ v + on_summaries @ mean_values + on_summaries.sum(3, keepdim=True) * tilt

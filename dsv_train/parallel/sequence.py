@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dsv_train.kernels.selection import Selection, count_runs
-from dsv_train.kernels.summaries import Summaries, summarise
+from dsv_train.kernels.summaries import SUMMARIES_PER_TILE, Summaries, summarise
 from dsv_train.parallel.exchange import Arrival, Link
 from dsv_train.parallel.parts import Parts
 from dsv_train.parallel.rank_plan import Plan, count_parts
@@ -94,12 +94,12 @@ class SequenceExchange:
     def start_summaries(self, k: Tensor, v: Tensor, size: int) -> Callable[[], list[Summaries]]:
         """Send our tiles' means and our share of the moments. Each part's summaries arrive."""
         ours, head_size = summarise(k, v, size, self.tokens), k.shape[3]
-        tiles = [count_runs(length, size) for length in self._lengths]
+        rows = [SUMMARIES_PER_TILE * count_runs(length, size) for length in self._lengths]
         message = torch.cat([ours.means, ours.moments], dim=2)
-        arrival = self._start_gather(message, [count + head_size for count in tiles])
+        arrival = self._start_gather(message, [count + head_size for count in rows])
 
         def wait() -> list[Summaries]:
-            pieces = arrival().split([n for count in tiles for n in (count, head_size)], dim=2)
+            pieces = arrival().split([n for count in rows for n in (count, head_size)], dim=2)
             means = torch.cat(pieces[::2], dim=2).to(k.dtype)
             moments = torch.stack(pieces[1::2]).sum(0)
             parts = zip(self.parts.split(means), self.parts.split(moments), strict=True)

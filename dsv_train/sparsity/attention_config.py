@@ -11,6 +11,7 @@ UNSTEERED_DENSITY = 0.2
 _MOST_OVER_MEAN = 4
 # The paper has no upper bound. But a head that needs most keys computes little more than a mean.
 _MASS_BOUNDS = 0.05, 0.2
+_POOLED_GAIN = 1.4
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,15 @@ class AttentionConfig(Section):
     def summarises(self) -> bool:
         """Whether skipped tiles are summarised. A single key would be its own summary."""
         return self.summaries is not False and self.tile_size > 1
+
+    @property
+    def probe_gain(self) -> float:
+        """The factor on a probe's logits: a mean of queries attends more evenly than each of them.
+
+        The KL loss learns it. Runs without summaries keep the selection that they trained with.
+        """
+        pooled = self.probes > 0 and self.predictor_objective == "cosine"
+        return _POOLED_GAIN if self.summarises and pooled else 1.0
 
     @property
     def measures_harm(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dsv_train.kernels.selection import run_lengths
-from dsv_train.kernels.summaries import Summaries
+from dsv_train.kernels.summaries import SUMMARIES_PER_TILE, Summaries
 from dsv_train.sparsity.budgets import KNEES
 
 _TINY = 1e-30
@@ -44,14 +44,15 @@ def selected_sums(weights: Tensor, v: Tensor, kept: Tensor, tile_size: int) -> T
 def summarised_sums(
     queries: Tensor, lse: Tensor, means: Tensor, kept: Tensor, length: int, tile_size: int
 ) -> Tensor:
-    """As `selected_sums`, for the skipped tiles' means [H, T, 2 D], which cover `length` keys.
+    """As `selected_sums`, for the skipped tiles' summaries [H, 2 T, 2 D] of `length` keys.
 
     queries: [H, G, n / G, D], times the softmax scale. lse: [H, G, n / G, 1].
     """
     keys, values = means.float().chunk(2, dim=2)
     logits = (queries.flatten(1, 2).float() @ keys.mT).unflatten(1, queries.shape[1:3])
-    weights = (logits - lse).exp() * run_lengths(length, tile_size, means.device)
-    masked = (weights[:, None] * ~kept[:, :, :, None]).flatten(2, 3)
+    lengths = ~kept * run_lengths(length, tile_size, means.device) / SUMMARIES_PER_TILE
+    lengths = lengths.repeat_interleave(SUMMARIES_PER_TILE, dim=3)
+    masked = ((logits - lse).exp()[:, None] * lengths[:, :, :, None]).flatten(2, 3)
     sums = (masked.flatten(1, 2) @ values).unflatten(1, masked.shape[1:3])
     return torch.cat([sums, masked.sum(3, keepdim=True)], dim=3)
 

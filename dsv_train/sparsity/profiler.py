@@ -111,8 +111,11 @@ def observe(
     query_weight, key_weight = projection.to(q.dtype)
     members = groups[:, :, sample.members] * q.shape[-1] ** -0.5
 
-    rows = _softmax_rows(probes @ query_weight[:, None], k @ key_weight, sample, ranks)
-    guess = _tile_mass([weights.mean(2) for _, weights, _ in rows], sample, config, ranks)
+    low_rank = probes * config.probe_gain @ query_weight[:, None]
+    rows = _softmax_rows(low_rank, k @ key_weight, sample, ranks)
+    shares = (_by_tile(weights, config) for _, weights, _ in rows)
+    scores = [(x.square() if config.summarises else x).mean(2) for x in shares]
+    guess = _whole_clip(scores, sample, config, ranks)
     if near is not None:
         favour(guess, near)
     guess.masked_fill_(sample.first_tiles, torch.inf)
@@ -158,13 +161,14 @@ def _true_attention(
     if text is not None:
         rows = _beside_text(rows, members, text, text_sums)
     if not config.measures_harm:
-        return _tile_mass([weights.mean(2) for _, weights, _ in rows], sample, config, ranks), None
+        masses = [_by_tile(weights.mean(2), config) for _, weights, _ in rows]
+        return _whole_clip(masses, sample, config, ranks), None
     places = order.argsort(-1).narrow(2, sample.start // size, count_runs(k.shape[1], size))
     summaries = summarise(k[None], v[None], size, sample.tokens) if config.summarises else None
-    by_key, selected, summarised = [], [], []
+    masses, selected, summarised = [], [], []
     for heads, weights, lse in rows:
         kept = places[heads, None] < sample.budgets[:, None, None]
-        by_key.append(weights.mean(2))
+        masses.append(_by_tile(weights.mean(2), config))
         selected.append(selected_sums(weights, v[heads], kept, size))
         if summaries is not None:
             means = summaries.means[0, heads]
@@ -177,7 +181,7 @@ def _true_attention(
     if text_sums:
         exact = exact + torch.cat(text_sums)[:, None]
     errors = collect_errors(members.flatten(1, 2), exact, sums, summaries)
-    return _tile_mass(by_key, sample, config, ranks), errors
+    return _whole_clip(masses, sample, config, ranks), errors
 
 
 def _beside_text(
@@ -231,12 +235,15 @@ def _softmax_rows(
         yield heads, weights, lse
 
 
-def _tile_mass(
-    by_key: list[Tensor], sample: Sample, config: AttentionConfig, ranks: RankGroup
+def _by_tile(weights: Tensor, config: AttentionConfig) -> Tensor:
+    size = config.tile_size
+    return F.pad(weights, (0, -weights.shape[-1] % size)).unflatten(-1, (-1, size)).sum(-1)
+
+
+def _whole_clip(
+    parts: list[Tensor], sample: Sample, config: AttentionConfig, ranks: RankGroup
 ) -> Tensor:
-    """Some heads' [heads, G, local keys] each -> [H, G, T]."""
-    weights, size = torch.cat(by_key), config.tile_size
-    by_tile = F.pad(weights, (0, -weights.shape[2] % size)).unflatten(-1, (-1, size)).sum(-1)
-    earlier = sample.start // size
-    later = count_runs(sample.tokens, size) - earlier - by_tile.shape[-1]
+    """Some heads' [heads, G, local tiles] each -> [H, G, T]."""
+    by_tile, earlier = torch.cat(parts), sample.start // config.tile_size
+    later = count_runs(sample.tokens, config.tile_size) - earlier - by_tile.shape[-1]
     return ranks.sum(F.pad(by_tile, (earlier, later)))

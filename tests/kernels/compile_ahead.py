@@ -60,14 +60,14 @@ def launch_all(capability, dtype, head_size, group_size, tile_size):
             attention_triton.forward(x, x, x, padded, x, lse)
             attention_triton.backward(x, x, x, x, x, lse, padded, (x, x, x))
             whole_heads = x.new_zeros(*rows, 8, head_size)
-            select_triton.select(whole_heads, x, selection, 0, True, None)
+            select_triton.select(whole_heads, x, selection, 0, True, None, True)
             launch_summaries(x, lse, selection)
             launch_summaries(x, lse, padded)
 
 
 def launch_summaries(x, lse, selection):
     _, heads, tokens, size = x.shape
-    means = x.new_zeros(1, heads, -(-tokens // selection.tile_size), 2 * size)
+    means = x.new_zeros(1, heads, 2 * -(-tokens // selection.tile_size), 2 * size)
     moments = x.new_zeros(1, heads, size, 2 * size)
     moments = moments.float() if x.dtype == torch.float16 else moments
     summaries, stats = Summaries(means, moments, tokens), lse.new_zeros(1, heads, 2, tokens)

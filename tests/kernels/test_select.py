@@ -62,6 +62,17 @@ def test_tile_scores_are_summed_mean_softmax(place):
     assert scores.flatten().tolist() == pytest.approx([(3 / 8 + 2 / 3) / 2, (5 / 8 + 1 / 3) / 2])
 
 
+@pytest.mark.parametrize("squared, best", [(False, 0), (True, 1)])
+def test_squaring_prefers_the_tile_that_one_probe_needs_much(place, squared, best):
+    shares = torch.tensor([[0.35, 0.6, 0.03, 0.02], [0.35, 0.05, 0.3, 0.3]], device=place)
+    keys = (shares / 2).log().repeat_interleave(2, dim=1).T[None, None]
+    probes = torch.eye(2, device=place)[None, None, None]
+    selection = select(
+        probes, keys, [1], group_size=2, tile_size=2, keep_own=False, squared=squared
+    )
+    assert selection.tiles.item() == best
+
+
 @pytest.mark.parametrize(
     "group_size, tile_size, num_probes, rank, num_keys, counts",
     [

@@ -48,19 +48,41 @@ def check(q, k, v, selection):
 
 
 def test_the_reference_on_numbers_worked_out_by_hand():
-    q, k = torch.full((1, 1, 1, 1), 2.0), torch.tensor([0.0, 0, 1, 3]).view(1, 1, 4, 1)
-    v = torch.tensor([5.0, 5, 0, 8]).view(1, 1, 4, 1)
-    selection = from_mask(torch.tensor([[[[True, False]]]]), 1, 2)
-    out = summarised_attention_reference(q, k, v, selection, torch.tensor([1.0]))
-    # Sigma = 1/2 and C = 2, so the spread is the root of 2, which is past the knee.
-    weight, value = 2 * math.exp(4 + 2**0.5 - 0.5), 4 + 2 * 2 / 2**0.5
-    assert out.item() == pytest.approx((2 * 5 + weight * value) / (2 + weight))
+    q, k = torch.full((1, 1, 1, 1), 2.0), torch.tensor([0.0, 0, 0, 1, 2, 3]).view(1, 1, 6, 1)
+    v = torch.tensor([5.0, 5, 5, 0, 4, 8]).view(1, 1, 6, 1)
+    selection = from_mask(torch.tensor([[[[True, False]]]]), 1, 3)
+    out = summarised_attention_reference(q, k, v, selection, torch.tensor([0.5]))
+    # The skipped keys lie at -1, 0 and 1 from their mean, and their values four times as far.
+    offset = 2 / 3 * math.tanh(1.5 * 1.5**0.5) / math.tanh(1.5)
+    variance = (2 - 3 * offset**2) / 6
+    spread = 2 * variance**0.5  # About 0.59, which is past the knee.
+    weights = [1.5 * math.exp(2 * (2 + x) + 0.5 * (spread - 0.25)) for x in (offset, -offset)]
+    values = [4 + 4 * x + 0.5 / spread * 2 * 4 * variance for x in (offset, -offset)]
+    expected = (3 * 5 + weights[0] * values[0] + weights[1] * values[1]) / (3 + sum(weights))
+    assert out.item() == pytest.approx(expected)
+
+
+def test_tiles_of_two_equal_clusters_give_the_dense_output(place):
+    q, k, v = fused_qkv(1, 2, 256, 32, torch.float32, place)
+    members = torch.cat([64 * tile + torch.randperm(64) % 2 for tile in range(4)])
+    k, selection = k[:, :, members], uneven_selection(q, k)
+    dense = scaled_dot_product_attention(q.double(), k.double(), v.double())
+    assert relative_error(attend_selected(q, k, v, selection, knees_for(q)), dense) < 1e-5
+
+
+def test_the_gradients_are_those_of_the_output_by_finite_differences():
+    torch.manual_seed(0)
+    q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 2, 19, 4, dtype=torch.float64))
+    selection, knees = uneven_selection(q, k, 8, 7), knees_for(q)
+    torch.autograd.gradcheck(lambda *x: attend_selected(*x, selection, knees), (q, k, v))
 
 
 def test_below_the_knee_a_summary_is_what_gaussian_keys_give():
     torch.manual_seed(0)
     q, k = torch.randn(1, 1, 8, 4).double() / 2, torch.randn(1, 1, 4 * 50_000, 4).double()
     v = k @ torch.randn(4, 4).double()
+    # The tiles split along a channel that no query reads, so each half is Gaussian in the others.
+    q[..., 0], k[..., 0] = 0, 100 * k[..., 0]
     selection = from_mask(torch.tensor([[[[True, False, False, False]]]]), 8, 50_000)
     dense = scaled_dot_product_attention(q, k, v)
     errors = [

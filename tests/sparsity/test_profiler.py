@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from dsv_train.attention.selectors import PredictedSelector, Share
 from dsv_train.kernels.attention import sparse_attention_reference
 from dsv_train.kernels.joint.text_keys import pack_text
-from dsv_train.kernels.select import select_tiles
 from dsv_train.kernels.summarised_attention import summarised_attention_reference
 from dsv_train.peers import RankGroup
 from dsv_train.sparsity.attention_config import AttentionConfig
@@ -13,6 +13,12 @@ from dsv_train.sparsity.groups import Geometry, split_runs
 from dsv_train.sparsity.harm import measure_harms
 from dsv_train.sparsity.profiler import draw_sample, observe
 from tests.kernels.joint.reference import joint_reference
+
+
+def select(config, projection, q, k, count, near=None):
+    counts = q.new_full(q.shape[1:2], count, dtype=torch.int32)
+    selector = PredictedSelector(config, projection, counts, count, None, Geometry(near=near))
+    return selector(q, k, Share())
 
 
 @pytest.mark.parametrize("tile_size, keep_own, near", [(64, True, 0), (1, False, 0), (1, True, 40)])
@@ -29,19 +35,9 @@ def test_the_profile_is_the_mass_that_the_real_selection_keeps(tile_size, keep_o
     seen = observe(q, k, k, projection, sample, config, RankGroup())
 
     attention = (q @ k.mT / 32**0.5).softmax(-1)
-    probes = (q @ projection[0]).view(1, 2, 16, 4, 4, 16).mean(4)
     for density in (1 / 4, 1) if tile_size > 1 else (1 / 16, 1 / 4, 9 / 16):
         count = int(density * 256 / tile_size)
-        selection = select_tiles(
-            probes,
-            (k @ projection[1])[None],
-            torch.full((2,), count, dtype=torch.int32, device=device),
-            max_count=count,
-            group_size=16,
-            tile_size=tile_size,
-            keep_own=keep_own,
-            favoured=favoured,
-        )
+        selection = select(config, projection, q[None], k[None], count, favoured)
         kept = (attention * selection.token_mask(256, 256)[0]).sum(-1).mean(-1)
         torch.testing.assert_close(
             seen.kept_mass[:, PROFILE_DENSITIES.tolist().index(density)], kept
@@ -80,13 +76,9 @@ def test_harms_are_those_of_the_real_attention(summaries, with_gradient, device,
     harms = measure_harms(errors, grad[0][:, sample.measured] if with_gradient else None)
 
     dense = torch.nn.functional.scaled_dot_product_attention(q, k, v)
-    probes = split_runs(q @ projection[0], 128).unflatten(3, (8, 16)).mean(4)
     for budget, knee in [(0, 0), (5, 3), (7, 6)]:
         count = int(tile_counts(config, HARM_DENSITIES, tokens)[budget])
-        counts = torch.full((2,), count, dtype=torch.int32, device=device)
-        selection = select_tiles(
-            probes, k @ projection[1], counts, max_count=count, group_size=128, tile_size=64
-        )
+        selection = select(config, projection, q, k, count)
         out = sparse_attention_reference(q, k, v, selection)
         if summaries:
             out = summarised_attention_reference(q, k, v, selection, q.new_full((2,), KNEES[knee]))
@@ -108,11 +100,7 @@ def test_text_counts_as_kept_and_lessens_the_harms(valid, device):
     text = pack_text(k[:, :, tokens:], v[:, :, tokens:], mask)
     seen = observe(*video, projection, sample, config, RankGroup(), text)
 
-    probes = split_runs(video[0] @ projection[0], 128).unflatten(2, (8, 16)).mean(3)[None]
-    counts = torch.full((2,), 4, dtype=torch.int32, device=device)
-    selection = select_tiles(
-        probes, (video[1] @ projection[1])[None], counts, max_count=4, group_size=128, tile_size=64
-    )
+    selection = select(config, projection, video[0][None], video[1][None], 4)
     sparse = joint_reference(q, k, v, tokens, selection, q.new_full((2,), KNEES[3]), mask)
     error = (sparse - joint_reference(q, k, v, tokens, None, None, mask))[0][:, sample.measured]
     harms = measure_harms(seen.errors, None)[:, 3, HARM_DENSITIES.tolist().index(1 / 4)]

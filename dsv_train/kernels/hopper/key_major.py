@@ -67,7 +67,7 @@ def mean_grads(
 ) -> None:
     """The same for summaries, which every group reads but for those in its row of `bits`.
 
-    parts: [splits, B, H, T, 2 D]. Each gets the gradients from its share of the groups.
+    parts: [splits, B, H, 2 T, 2 D]. Each gets the gradients from its share of the groups.
     """
     blocks = means.shape[:2].numel() * count_runs(means.shape[2], BOX.value)
     groups = torch.arange(stats.shape[2], dtype=torch.int32, device=q.device)

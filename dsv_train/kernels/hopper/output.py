@@ -30,7 +30,7 @@ from dsv_train.kernels.hopper.ring import (
     times_moment,
 )
 from dsv_train.kernels.row_access import LOG2_E
-from dsv_train.kernels.skipped_terms import corrections
+from dsv_train.kernels.skipped_terms import corrections, count_summaries
 
 _LOG2_E = gl.constexpr(LOG2_E)
 
@@ -85,7 +85,8 @@ def attend(
         lift, ratio = corrections(spread, knee, TILE)
         # Lowering the peak is the same as lifting every summary's logit.
         peak -= lift
-        exact_peak, on_exact, end = peak, total, steps + gl.cdiv(clip_keys, TILE * BLOCK_KEYS)
+        exact_peak, on_exact = peak, total
+        end = steps + gl.cdiv(count_summaries(clip_keys, TILE), BLOCK_KEYS)
         for step in range(steps, end):
             state, block = (peak, total, acc, operand), (bits_ptr, step - steps, clip_keys)
             peak, total, acc, operand = _step(q, ring, step, state, LOG2_SCALE, block, TILE)

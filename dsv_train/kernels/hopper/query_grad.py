@@ -24,7 +24,7 @@ from dsv_train.kernels.hopper.ring import (
     times_moment,
 )
 from dsv_train.kernels.row_access import LOG2_E
-from dsv_train.kernels.skipped_terms import corrections
+from dsv_train.kernels.skipped_terms import corrections, count_summaries
 
 _LOG2_E = gl.constexpr(LOG2_E)
 
@@ -81,7 +81,7 @@ def differentiate(
         dq = _step(q, grad, ring, step, dq, (lse, delta), LOG2_SCALE)[0]
 
     if summaries is not None:
-        for index in range(gl.cdiv(clip_keys, TILE * BLOCK_KEYS)):
+        for index in range(gl.cdiv(count_summaries(clip_keys, TILE), BLOCK_KEYS)):
             block = (bits_ptr, index, clip_keys)
             dq, part = _step(q, grad, ring, steps + index, dq, shifted, LOG2_SCALE, block, TILE)
             d_lift += part

@@ -22,7 +22,7 @@ from dsv_train.kernels.hopper.query_grad import differentiate
 from dsv_train.kernels.row_access import block_for, view
 from dsv_train.kernels.selection import Selection
 from dsv_train.kernels.settings import Setting
-from dsv_train.kernels.skipped_terms import bits_of
+from dsv_train.kernels.skipped_terms import bits_of, count_summaries
 from dsv_train.kernels.summarised_attention import Skipped
 
 # The skipped tiles, the bitmap of the others, and the tensors that their pass reads or fills.
@@ -149,7 +149,7 @@ def _query_major_kernel(
         # A pass needs one moment at its start and the other at its end, so they share a buffer.
         moment = allocate_matrices(k_source, 1, BLOCK_HEAD, BLOCK_HEAD)
         buffer = (moment[1], allocate_barriers(1, 1), allocate_barriers(1, 2))
-        row_bits = bits_of(bits_ptr, row, gl.cdiv(clip_keys, TILE))
+        row_bits = bits_of(bits_ptr, row, count_summaries(clip_keys, TILE))
         summaries = (buffer, row_bits, gl.load(knees_ptr + head), clip_keys, per_query)
         more = (means_source, moments_source, moment, buffer, clip_keys)
     fence_async_shared()
@@ -196,7 +196,7 @@ def _feed(
                 source = v_source if side else k_source
                 fetch_rows(source, batch, head, token, memory, slot, part, filled)
     if more is not None:
-        for index in range(gl.cdiv(more[4], TILE * BLOCK_KEYS)):
+        for index in range(gl.cdiv(count_summaries(more[4], TILE), BLOCK_KEYS)):
             for side in gl.static_range(2):
                 slot, filled = _claim(ring, steps + index, side)
                 for part in gl.static_range(BLOCK_KEYS // BOX):

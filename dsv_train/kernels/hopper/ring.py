@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
 
 from dsv_train.kernels.hopper.primitives import operand_layout, product_layout, sync_warps
-from dsv_train.kernels.skipped_terms import length_bias
+from dsv_train.kernels.skipped_terms import count_whole, length_bias
 
 
 @gluon.jit
@@ -69,7 +69,7 @@ def mask_summaries(
     _, index, clip_keys = block
     BLOCK: gl.constexpr = logits.shape[1]
     columns = gl.arange(0, BLOCK, words.type.layout)
-    if (index + 1) * BLOCK * TILE > clip_keys:
+    if (index + 1) * BLOCK > count_whole(clip_keys, TILE):
         logits += length_bias(index * BLOCK + columns, clip_keys, TILE)[None, :] * UNIT
     # Bits 1 and 2 of a column are the same for all of a thread's, so it shifts each word once.
     selected = (words >> (columns & 6)) & (1 << (columns & 25))

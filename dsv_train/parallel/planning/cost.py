@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsv_train.kernels.selection import count_runs
+from dsv_train.kernels.summaries import SUMMARIES_PER_TILE
 from dsv_train.parallel.planning.network import Network
 from dsv_train.parallel.planning.rates import Launches, Rates, Work
 from dsv_train.parallel.rank_plan import Plan, count_parts, token_bounds
@@ -297,11 +298,15 @@ def _call_launches(job: Job, demand: Demand, head_ranks: int, parts: int, filled
 
 
 def _kept_keys(job: Job, demand: Demand) -> np.ndarray:
-    """[H]: the keys that a query is scored against. Every tile's summary counts as one."""
+    """[H]: the keys that a query is scored against. Every summary counts as one."""
     if demand.counts is None:
         return np.full(job.heads, float(job.tokens))
     exact = np.minimum(np.array(demand.counts, dtype=float) * job.tile_size, job.tokens)
-    return exact + job.summaries * count_runs(job.tokens, job.tile_size)
+    return exact + _count_summaries(job)
+
+
+def _count_summaries(job: Job) -> int:
+    return job.summaries * SUMMARIES_PER_TILE * count_runs(job.tokens, job.tile_size)
 
 
 def _row_bytes(job: Job) -> int:
@@ -323,8 +328,8 @@ def _fetched_bytes(job: Job, demand: Demand, sequence_ranks: int) -> np.ndarray:
 
 
 def _summary_bytes(job: Job, sequence_ranks: int) -> int:
-    """Of one head and clip: every tile's means, and each cell's share of the moments."""
-    rows = count_runs(job.tokens, job.tile_size) + sequence_ranks * job.head_size
+    """Of one head and clip: every summary, and each cell's share of the moments."""
+    rows = _count_summaries(job) + sequence_ranks * job.head_size
     return job.summaries * rows * 2 * job.head_size * job.passes.itemsize
 
 

@@ -42,6 +42,6 @@ def _available_gb(config: Config, device: torch.device) -> float:
         return min(config.plan.memory_gb, physical_bytes() / local_ranks() / 2e9)
     free, total = torch.cuda.mem_get_info(device)
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    cap = total * torch.cuda.get_per_process_memory_fraction(device)
+    cap = total * torch.cuda.get_per_process_memory_fraction(device.index)
     sharing = math.ceil(local_ranks() / torch.cuda.device_count())
     return min(free / sharing + unused, cap) / 1e9

@@ -1,7 +1,8 @@
 """Joint attention written out from its definition, and masks with every kind of padding."""
 
 import torch
-import torch.nn.functional as F
+
+from dsv_train.kernels.summaries import summaries_reference
 
 
 def text_mask(clips, tokens):
@@ -26,15 +27,13 @@ def joint_reference(q, k, v, video, selection, knees, mask):
     if knees is None:
         return logits.softmax(3) @ v * valid[:, None, :, None]
 
-    tile_of = F.one_hot(torch.arange(video, device=q.device) // size).to(q.dtype)
-    keys, values = k[:, :, :video], v[:, :, :video]
-    mean_keys, mean_values = ((tile_of / tile_of.sum(0)).T @ x for x in (keys, values))
-    deviations = scale * q @ (keys - tile_of @ mean_keys).mT
-    spread = deviations.square().mean(3, keepdim=True).sqrt()
+    means, moments, log_lengths = summaries_reference(k[:, :, :video], v[:, :, :video], size)
+    (mean_keys, mean_values), (with_keys, with_values) = means.chunk(2, 3), moments.chunk(2, 3)
+    spread = scale * (q @ with_keys * q).sum(3, keepdim=True).sqrt()
     beta = spread.minimum(knees.to(q.dtype)[:, None, None])
-    tilt = beta / spread * (deviations @ (values - tile_of @ mean_values)) / video
-    summaries = scale * q @ mean_keys.mT + tile_of.sum(0).log() + beta * (spread - beta / 2)
-    summaries = summaries.masked_fill(kept[..., :video:size], -torch.inf)
+    tilt = beta / spread * scale * q @ with_values
+    summaries = scale * q @ mean_keys.mT + log_lengths + beta * (spread - beta / 2)
+    summaries = summaries.masked_fill(kept[..., :video:size].repeat_interleave(2, 3), -torch.inf)
     on_keys, on_summaries = torch.cat([logits, summaries], 3).softmax(3).tensor_split([tokens], 3)
     out = on_keys @ v + on_summaries @ mean_values + on_summaries.sum(3, keepdim=True) * tilt
     return out * valid[:, None, :, None]

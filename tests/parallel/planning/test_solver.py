@@ -209,23 +209,23 @@ def test_seconds_of_two_ranks_by_hand(recompute, runs):
         Demand((8, 4, 4), {2: (0.5, 0.5, 0.5)}),
     )
     trips = 2 if recompute == "none" else 3
-    # Each head scores its tiles' keys, and all 64 summaries.
-    compute = 4 * 128 * 4096 * (8 * 64 + 2 * 64) * (runs + 3) * 1e-12
+    # Each head scores its tiles' keys, and all 128 summaries.
+    compute = 4 * 128 * 4096 * (8 * 64 + 2 * 128) * (runs + 3) * 1e-12
     # The rank with two heads takes half of their q, k and v, and returns half of their output.
     traded = trips * 4 * 2 * 2048 * 256 / 1e6
     assert plan_seconds(job, demand, Plan(2, 1, (0, 1, 1))) == pytest.approx(
         compute + traded, abs=1e-3
     )
-    compute = 4 * 128 * 2048 * (16 * 64 + 3 * 64) * (runs + 3) * 1e-12
-    # Besides 1,024 keys and values, a cell takes the means of 32 tiles and 128 rows of moments.
-    fetched = 3 * (trips * 2 * (1024 + 32 + 128) * 256 + (trips - 1) * (2048 * 32 + 32)) / 1e6
+    compute = 4 * 128 * 2048 * (16 * 64 + 3 * 128) * (runs + 3) * 1e-12
+    # Besides 1,024 keys and values, a cell takes 64 summaries and 128 rows of moments.
+    fetched = 3 * (trips * 2 * (1024 + 64 + 128) * 256 + (trips - 1) * (2048 * 32 + 32)) / 1e6
     assert plan_seconds(job, demand, Plan(1, 2, (0, 0, 0))) == pytest.approx(
         compute + fetched, abs=1e-3
     )
     # The first rank has a light head and three quarters of the heavy one. It is charged
     # for the other rank's half of both heads, which is the most that such a slice can need.
     shared = Plan(2, 1, (None, 0, 1), slices=(Slice(0, 0, 3072), Slice(0, 3072, 4096)))
-    compute = 4 * 128 * (4096 * 5 * 64 + 3072 * 9 * 64) * (runs + 3) * 1e-12
+    compute = 4 * 128 * (4096 * 6 * 64 + 3072 * 10 * 64) * (runs + 3) * 1e-12
     traded = trips * 4 * 2 * 2048 * 256 / 1e6
     assert plan_seconds(job, demand, shared) == pytest.approx(compute + traded, abs=1e-3)
 

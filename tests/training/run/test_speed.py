@@ -97,7 +97,7 @@ def test_skipped_keys_do_not_count_and_each_summary_counts_as_one(summaries, tmp
     keys = f"attention.summaries={summaries}", f"trainer.steps={FIRST_SPARSE_STEP}"
     train_here(tmp_path, cache, *ONE_TFLOP, *keys)
     flops, sparsity = logged_flops(tmp_path), read_rows(tmp_path)[-1]["sparsity"]
-    keys_scored = (1 - sparsity) * TILES * 64 + summaries * TILES
+    keys_scored = (1 - sparsity) * TILES * 64 + summaries * 2 * TILES
     # Two products of two operations forward, and twice as many backward.
     per_key = 3 * 4 * HEAD_SIZE * HEADS * BLOCKS * TOKENS * CLIPS
     assert sparsity > 0 and flops[0] - flops[-1] == pytest.approx(per_key * (TOKENS - keys_scored))
