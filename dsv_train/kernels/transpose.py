@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsv_train.kernels.selection import Selection, count_runs
 
-_WINDOW = 528  # Neighbouring tiles: twice as many as an H100 works on at a time.
+_WINDOW = tl.constexpr(528)  # Neighbouring tiles: twice as many as an H100 works on at a time.
 
 
 @dataclass(frozen=True)
@@ -35,24 +35,26 @@ def reader_bits(selection: Selection, num_tiles: int) -> Tensor:
 def find_readers(selection: Selection, num_tiles: int) -> Readers:
     bits = reader_bits(selection, num_tiles)
     groups = bits.new_empty(selection.tiles.numel())
-    starts, counts = bits.new_empty(len(bits), dtype=torch.int64), bits.new_empty(len(bits))
-    total = starts.new_zeros(1)
+    starts, urgencies = (bits.new_empty(len(bits), dtype=torch.int64) for _ in range(2))
+    counts, cursor = bits.new_empty(len(bits)), starts.new_zeros(1)
     _list_kernel[(len(bits),)](
-        bits, total, groups, starts, counts, bits.shape[1], BLOCK=32, num_warps=1
+        *(bits, selection.counts.sum(), cursor, groups, starts, counts, urgencies, bits.shape[1]),
+        BLOCK=32,
+        num_warps=1,
     )
-    return Readers(groups, starts, counts, _schedule(counts, total))
+    return Readers(groups, starts, counts, urgencies.argsort(descending=True, stable=True))
 
 
-def _schedule(counts: Tensor, total: Tensor) -> Tensor:
+@triton.jit
+def _urgency(tile: tl.tensor, count: tl.tensor, mean_count: tl.tensor) -> tl.tensor:
     """Popular tiles first, then window by window, and in each window the longest lists first.
 
     A tile that many groups want would otherwise keep one multiprocessor busy after the rest have
     finished. In a window, whichever is free first takes the longest list, which keeps them all
     in step as they sweep the queries, so that they find each other's reads in the cache.
     """
-    doublings = (counts * (len(counts) / total)).clamp_(min=1).log2_().long()
-    windows = torch.arange(len(counts), device=counts.device) // _WINDOW
-    return ((doublings << 56) - (windows << 28) + counts).argsort(descending=True, stable=True)
+    doublings = tl.log2(tl.maximum(count / mean_count, 1.0)).to(tl.int64)
+    return (doublings << 56) - (tile // _WINDOW << 28) + count
 
 
 @triton.jit(do_not_specialize=["num_groups", "num_tiles", "width"])
@@ -85,9 +87,11 @@ def _unpack(words_ptr: tl.tensor, words: tl.tensor, num_words: tl.tensor) -> tl.
 def _list_kernel(
     bits_ptr: tl.tensor,
     total_ptr: tl.tensor,
+    cursor_ptr: tl.tensor,
     groups_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     counts_ptr: tl.tensor,
+    urgencies_ptr: tl.tensor,
     num_words: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -97,9 +101,11 @@ def _list_kernel(
     for start in range(0, num_words, BLOCK):
         count += tl.sum(_unpack(bits_ptr, start + tl.arange(0, BLOCK), num_words))
     # Where a list lands varies from run to run. What it holds does not.
-    end = tl.atomic_add(total_ptr, tl.cast(count, tl.int64), sem="relaxed")
+    end = tl.atomic_add(cursor_ptr, tl.cast(count, tl.int64), sem="relaxed")
     tl.store(starts_ptr + tile, end)
     tl.store(counts_ptr + tile, count)
+    mean_count = tl.load(total_ptr).to(tl.float32) / tl.num_programs(0)
+    tl.store(urgencies_ptr + tile, _urgency(tile, count, mean_count))
     for start in range(0, num_words, BLOCK):
         words = start + tl.arange(0, BLOCK)
         kept = _unpack(bits_ptr, words, num_words)

@@ -36,6 +36,7 @@ from dsv_train.kernels.settings import Setting
 from dsv_train.kernels.transpose import find_readers
 
 _LOG2_E = gl.constexpr(LOG2_E)
+_STATS_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
 
 
 def key_grads(
@@ -85,10 +86,9 @@ def _launch(
     setting: Setting,
 ) -> None:
     _, heads, num_keys, head_size = inputs[2].shape
-    plain = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
     _key_grads_kernel[grid](
         *map(describe, inputs),
-        TensorDescriptor.from_tensor(stats.flatten(), [BOX.value], plain),
+        TensorDescriptor.from_tensor(stats.flatten(), [BOX.value], _STATS_LAYOUT),
         *map(view, grads),
         *lists,
         0 if lists[2] is None else lists[2].shape[1],

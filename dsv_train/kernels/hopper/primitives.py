@@ -12,6 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # The copy engine moves boxes of this many tokens and channels: 128 bytes a row, its widest swizzle.
 BOX = gl.constexpr(64)
+_BOX_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 
 # Waits for the warps of one partition. Triton renamed it after 3.6.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -19,8 +20,7 @@ sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 def describe(x: Tensor) -> TensorDescriptor:
     """Lets the copy engine read boxes of `x` [B, H, S, D]. Outside `x` it reads zeros."""
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
-    return TensorDescriptor.from_tensor(x, [1, 1, BOX.value, BOX.value], layout)
+    return TensorDescriptor.from_tensor(x, [1, 1, BOX.value, BOX.value], _BOX_LAYOUT)
 
 
 @gluon.constexpr_function
