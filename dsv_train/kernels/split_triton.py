@@ -11,7 +11,7 @@ from dsv_train.kernels.selection import count_runs
 from dsv_train.kernels.summaries import SHARPNESS
 
 _SHARPNESS, _FULL_SIDE = tl.constexpr(SHARPNESS), tl.constexpr(math.tanh(SHARPNESS))
-_FORWARD_ELEMENTS, _BACKWARD_ELEMENTS = 2048, 1024  # For each warp.
+_FORWARD_ELEMENTS, _BACKWARD_ELEMENTS = 4096, 2048  # For each warp. Fewer warps wait less.
 
 
 def split_tiles(k: Tensor, v: Tensor, tile_size: int, means: Tensor, sides: Tensor) -> None:
@@ -130,7 +130,6 @@ def _split_kernel(
 
 @triton.jit
 def _through_summaries(
-    x: tl.tensor,
     grad: tl.tensor,
     sides: tl.tensor,
     pair_rows: tl.tuple,
@@ -138,12 +137,12 @@ def _through_summaries(
     count: tl.tensor,
     HEAD: tl.constexpr,
 ) -> tuple:
-    """For keys or values: `grad` with the offset's share, and the gradients of mean and sides."""
-    first = _load_row(pair_rows, 2 * tile, HEAD, x.shape[1])
-    second = _load_row(pair_rows, 2 * tile + 1, HEAD, x.shape[1])
+    """For keys or values: each row's share of the gradients of the tile's offset and mean."""
+    first = _load_row(pair_rows, 2 * tile, HEAD, grad.shape[1])
+    second = _load_row(pair_rows, 2 * tile + 1, HEAD, grad.shape[1])
     # The moments lose the offset's share, whose gradient is the same linear map of the offset.
-    d_offset = ((first - second - tl.sum(grad * sides[:, None], 0)) / count)[None, :]
-    return grad + sides[:, None] * d_offset, first + second, tl.sum(x * d_offset, 1)
+    d_offset = (first - second - tl.sum(grad * sides[:, None], 0)) / count
+    return d_offset[None, :], ((first + second - tl.sum(sides, 0) * d_offset) / count)[None, :]
 
 
 @triton.jit(do_not_specialize=["heads", "length"])
@@ -168,18 +167,24 @@ def _split_grads_kernel(
     _, keys, first_key = _centre(head_rows(k_view, head, heads, end), tokens, first, HEAD, COLUMNS)
     sides, start_scale, start, direction, scale, along = _find_sides(keys, first_key, count)
 
-    values = _centre(head_rows(v_view, head, heads, end), tokens, first, HEAD, COLUMNS)[1]
+    # Sums over rows are slow, so centring's gradient leaves out those that are zero.
     dv = load_strip(dv_rows, tokens, 0, HEAD, COLUMNS).to(tl.float32)
-    dv, d_mean, by_values = _through_summaries(values, dv, sides, value_pairs, tile, count, HEAD)
-    store_rows(dv_rows, tokens, dv + ((d_mean - tl.sum(dv, 0)) / count)[None, :], HEAD)
+    d_offset, d_mean = _through_summaries(dv, sides, value_pairs, tile, count, HEAD)
+    store_rows(dv_rows, tokens, dv + sides[:, None] * d_offset + d_mean, HEAD)
+    values = load_strip(head_rows(v_view, head, heads, end), tokens, 0, HEAD, COLUMNS)
+    d_sides = tl.sum(values * d_offset, 1)
+    d_sides = tl.where(tokens < end, d_sides - tl.sum(d_sides, 0) / count, 0.0)
 
-    dk = load_strip(dk_rows, tokens, 0, HEAD, COLUMNS).to(tl.float32)
-    dk, d_mean, by_keys = _through_summaries(keys, dk, sides, key_pairs, tile, count, HEAD)
-    d_along = (by_keys + by_values) * _SHARPNESS * -(sides * sides * _FULL_SIDE - 1 / _FULL_SIDE)
+    dk = load_strip(dk_rows, tokens, 0, HEAD, COLUMNS)
+    d_offset, d_mean = _through_summaries(dk, sides, key_pairs, tile, count, HEAD)
+    d_sides += tl.sum(keys * d_offset, 1)
+    d_along = d_sides * _SHARPNESS * -(sides * sides * _FULL_SIDE - 1 / _FULL_SIDE)
     d_z = scale * (d_along - along * (tl.sum(along * d_along, 0) / count))
     d_direction = tl.sum(keys * d_z[:, None], 0)
     d_start = start_scale * tl.sum(keys * d_direction[None, :], 1)
-    dk += d_z[:, None] * direction[None, :] + start[:, None] * d_direction[None, :]
-    dk += d_start[:, None] * first_key[None, :]
-    dk += tl.where((tokens == first)[:, None], tl.sum(keys * d_start[:, None], 0)[None, :], 0.0)
-    store_rows(dk_rows, tokens, dk + ((d_mean - tl.sum(dk, 0)) / count)[None, :], HEAD)
+    d_first = tl.sum(keys * d_start[:, None], 0)
+    dk += sides[:, None] * d_offset + d_mean
+    dk += (d_z - tl.sum(d_z, 0) / count)[:, None] * direction[None, :]
+    dk += start[:, None] * d_direction[None, :] + d_start[:, None] * first_key[None, :]
+    dk += (tl.where(tokens == first, 1.0, 0.0) - 1 / count)[:, None] * d_first[None, :]
+    store_rows(dk_rows, tokens, dk, HEAD)
