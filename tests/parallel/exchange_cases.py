@@ -76,7 +76,7 @@ def whole_clip(case):
     return results.cpu(), selection
 
 
-def on_this_rank(case, exchange_alone=False):
+def on_this_rank(case, build=ContextAttention):
     """This rank's part of the same, the bytes that it sent, and the surveyed remote shares."""
     plans.QUERIES_PER_PART = plans.PAIRS_PER_ROUND = 1 if case.in_parts else 2**30
     ranks, device = RankGroup(dist.group.WORLD), torch.device(case.device)
@@ -86,9 +86,7 @@ def on_this_rank(case, exchange_alone=False):
     inputs = [x.requires_grad_() for x in inputs]
 
     link = Link(ranks)
-    attend = ContextAttention(link, case.plan, case.tokens, device)
-    if exchange_alone:
-        attend.splits_heads = attend.splits_sequence = True
+    attend = build(link, case.plan, case.tokens, device)
 
     def block(*inputs):
         # As in the model, something after attention needs its output in the backward pass.

@@ -1,8 +1,12 @@
-"""The sharding and exchange code with the Triton kernels, as far as one GPU can show it."""
+"""The sharding and exchange code with the Triton kernels, as far as one GPU can show it.
+
+Without a GPU, the tests of one rank run on gloo.
+"""
 
 import os
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -19,8 +23,6 @@ from dsv_train.sparsity.attention_config import AttentionConfig
 from tests.parallel.exchange_cases import Case, check_results, on_this_rank, run_cases
 from tests.parallel.training_cases import DSV, Run, check_outcomes, train, train_all
 from tests.small_runs import small_trainer
-
-pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NCCL = "cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo"
@@ -58,17 +60,28 @@ def _run_rank(rank, ranks, folder, backend, function, arguments):
     dist.destroy_process_group()
 
 
+def forced_attention(link, plan, tokens, device, sequence=True):
+    """One rank exchanges nothing unless it is made to. A split of the sequence has one round."""
+    with patch("dsv_train.parallel.rank_plan.PAIRS_PER_ROUND", 2**60 if sequence else 1):
+        attention = ContextAttention(link, plan, tokens, device)
+    attention.splits_heads, attention.splits_sequence = True, sequence
+    return attention
+
+
 def exchange_with_itself(cases):
-    return [on_this_rank(case, exchange_alone=True)[0] for case in cases]
+    builds = forced_attention, partial(forced_attention, sequence=False)
+    return [[on_this_rank(case, build)[0] for build in builds] for case in cases]
 
 
 def test_exchanges_under_nccl(tmp_path):
     cases = cases_for(Plan(1, 1, (0, 0, 0)))
     (results,) = launch(tmp_path, 1, NCCL, exchange_with_itself, cases)
-    for case, result in zip(cases, results, strict=True):
-        check_results(case, [result])
+    for case, (both, heads_alone) in zip(cases, results, strict=True):
+        check_results(case, [both])
+        check_results(case, [heads_alone])
 
 
+@pytest.mark.gpu
 def test_exchanges_between_two_ranks_on_one_gpu(tmp_path):
     head_wise = cases_for(Plan(2, 1, (0, 1, 0)))
     idle_rank = cases_for(Plan(2, 1, (1, 1, 1)))[::2]
@@ -84,6 +97,7 @@ def run_twice_deterministically(case):
     return [results for results, *_ in run_cases([case] * 2)]
 
 
+@pytest.mark.gpu
 def test_fetching_among_three_ranks_repeats_bit_for_bit(tmp_path, monkeypatch):
     """Three, because the sum of two gradients does not depend on their order."""
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -96,15 +110,14 @@ def test_fetching_among_three_ranks_repeats_bit_for_bit(tmp_path, monkeypatch):
 
 
 def build_sharded_alone(*overrides, data, device):
-    """One rank shards and exchanges nothing unless it is made to."""
+    """One rank shards nothing unless it is made to."""
     world, here = RankGroup(dist.group.WORLD), torch.device(device)
     mesh = Mesh(here, world, world, dist.init_device_mesh(device, (1,)))
     with patch("tests.small_runs.build_mesh", return_value=mesh):
         trainer = small_trainer(*overrides, data=data, device=device)
     assert all(isinstance(parameter, DTensor) for parameter in trainer.model.parameters())
     for module in trainer.attention.modules:
-        module.context = ContextAttention(Link(world), Plan(1, 1, (0, 0, 0)), 630, here)
-        module.context.splits_heads = module.context.splits_sequence = True
+        module.context = forced_attention(Link(world), Plan(1, 1, (0, 0, 0)), 630, here)
     return trainer
 
 
@@ -117,6 +130,7 @@ def test_fsdp_and_exchanges_under_nccl_match_plain_training(tmp_path):
     check_outcomes([sharded], alone)
 
 
+@pytest.mark.gpu
 def test_training_on_two_ranks_on_one_gpu_matches_one_rank(tmp_path):
     layouts = [("parallel.context=2", f"parallel.head_ranks={n}", KEEP) for n in (2, 1)]
     runs = [replace(RUN, layout=layout) for layout in layouts]
