@@ -21,7 +21,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, rms_norm(x), 1 + scale)
 
 
-def attend_to_text(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def attend_to_text(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """q: [B, S, H, D], as is the result. k, v: [B, L, H, D]. mask: [B, L].
 
     A GPU shares the backward pass out by clip, head and block of keys, and a caption is about one
@@ -29,11 +29,13 @@ def attend_to_text(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """
     batch, tokens, heads, _ = q.shape
     parts = max(1, min(_TEXT_PROGRAMS // (batch * heads), tokens // _LEAST_PART))
+    mask = None if mask is None else mask[:, None, None]
     if parts > 1:
         q = F.pad(q, (0, 0, 0, 0, 0, -tokens % parts)).unflatten(1, (parts, -1)).flatten(0, 1)
-        k, v, mask = (x.repeat_interleave(parts, dim=0) for x in (k, v, mask))
+        k, v = (x.repeat_interleave(parts, dim=0) for x in (k, v))
+        mask = None if mask is None else mask.repeat_interleave(parts, dim=0)
     mixed = F.scaled_dot_product_attention(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask[:, None, None]
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask
     )
     return mixed.transpose(1, 2).unflatten(0, (batch, parts)).flatten(1, 2)[:, :tokens]
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from dsv_train.models.families import Activations, Family
 from dsv_train.models.wan import names, published_sampling
 from dsv_train.models.wan.model import Wan
+from dsv_train.models.wan.processors import TEXT_TOKENS
 
 _SMALL = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
 _FROM_IMAGES = {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}
@@ -16,7 +17,7 @@ _TI2V |= {"in_channels": _TI2V_CHANNELS, "out_channels": _TI2V_CHANNELS}
 class Architecture(Family):
     CLASS_NAME = "WanTransformer3DModel"
     BLOCKS, QUERY = "blocks", "attn1.to_q"
-    TEXT_TOKENS = 512
+    TEXT_TOKENS = TEXT_TOKENS
     DEFAULTS: ClassVar = {
         "num_layers": 40,
         "num_attention_heads": 40,

@@ -1,5 +1,6 @@
 """Calls diffusers' transformer as our trainer calls the DiT."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -11,7 +12,7 @@ from dsv_train.models.layout import TokenLayout
 from dsv_train.models.model_config import ModelConfig
 from dsv_train.models.positions import PairRope
 from dsv_train.models.pretrained import Pretrained
-from dsv_train.models.wan.self_attention import Processor, wan_rope
+from dsv_train.models.wan.processors import Processor, cross_attention, wan_rope
 
 
 class Wan(DiffusersModel):
@@ -26,6 +27,9 @@ class Wan(DiffusersModel):
         self.transformer.rope = _GivenRope()
         time_embedder = self.transformer.condition_embedder.time_embedder
         time_embedder.forward = partial(_without_autocast, time_embedder.forward)
+        for block in self.transformer.blocks:
+            block.attn2.set_processor(cross_attention)
+            block.ffn.net[0].gelu = _gelu
 
     def forward(
         self,
@@ -74,6 +78,14 @@ class Wan(DiffusersModel):
         mask = first_frame.new_zeros(len(first_frame), channels, *first_frame.shape[2:])
         mask[:, :, 0] = 1
         return torch.cat([mask, first_frame], dim=1)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """The tanh approximation. Compiled, it is much cheaper through the sigmoid."""
+    if not torch.compiler.is_compiling():
+        return nn.functional.gelu(x, approximate="tanh")
+    wide = x.float()
+    return (wide * (math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3)).sigmoid()).to(x.dtype)
 
 
 def _without_autocast(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
