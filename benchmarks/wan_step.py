@@ -1,7 +1,7 @@
 """A training step of Wan 1.3B: our trainer with DSV, against stock diffusers with cuDNN attention.
 
-    python benchmarks/wan_step.py OUT_DIR [--blocks N] [--density 0.1] [--size FRAMES HEIGHT WIDTH]
-        [--precision fp8] [--recompute auto] [--memory-gb 80]
+    python benchmarks/wan_step.py OUT_DIR [--blocks N] [--density 0.125]
+        [--size FRAMES HEIGHT WIDTH] [--precision fp8] [--recompute auto] [--memory-gb 80]
 
 Both start from the same random weights, and take one clip a step with float32 weights, bf16
 autocast, clipping and fused AdamW. The same function compiles and checkpoints the blocks of both.
@@ -155,7 +155,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--blocks", type=int, help="fewer than the model's, to save time")
-    parser.add_argument("--density", type=float, default=0.1)
+    parser.add_argument("--density", type=float, default=0.125)
     parser.add_argument("--size", type=int, nargs=3, default=(81, 720, 1280), help="in pixels")
     parser.add_argument("--recompute", default="keep_attention", help="as trainer.recompute")
     parser.add_argument("--precision", default="auto", help="as trainer.precision")
@@ -188,6 +188,7 @@ def main() -> None:
         save_random_model(folder, shape | {"num_layers": blocks})
         keys = ["model=wan", f"model.pretrained={folder}", "objective.caption_dropout=0"]
         keys += ["trainer.global_batch=1", "trainer.compile=true"]
+        keys += ["attention.observe_every=32"]  # As in the Wan recipes.
         keys += [f"trainer.recompute={args.recompute}", f"attention.density={args.density}"]
         keys += ["attention.warmup_steps=0", "attention.threshold=1e9", "attention.dispatch=always"]
         keys += [f"trainer.precision={args.precision}", f"plan.memory_gb={args.memory_gb}"]
