@@ -1,6 +1,8 @@
 """Time candidate settings of the kernels for skipped tiles, to choose those in kernels/settings.py.
 
 python benchmarks/tune_summaries.py --head-size 128 --tokens 131072 --heads 4
+
+These are the portable kernels. It uses float16, since bfloat16 would take Hopper's own.
 """
 
 import argparse
@@ -64,6 +66,7 @@ def trials() -> list[tuple[str, Setting]]:
 
 def main() -> None:
     workload, _ = parse_workload(argparse.ArgumentParser(description=__doc__))
+    workload = replace(workload, dtype=torch.float16)
     passed = survivors([partial(check, workload, *trial) for trial in trials()])
     print(torch.cuda.get_device_name(), workload)
     for trial, ok in zip(trials(), passed, strict=True):

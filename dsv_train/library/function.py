@@ -37,7 +37,7 @@ def sparse_attention(
 
     q, k, v and the result: [batch, heads, tokens, head size]. Give `density` or `mask`.
     density: the share of the keys to compute exactly: a run's own, the nearest on the grid, then
-        those that it attends to most. Each other run of keys enters the softmax as a summary.
+        those that it attends to most. Each other run of keys enters the softmax as summaries.
     grid: with `density`, the tokens along time, height and width, if they are in row-major order.
         Runs are then compact in the clip, which keeps more of the attention.
     video_start: where the video's tokens begin. Those before it, and those after the grid's last,
