@@ -30,6 +30,16 @@ def _key(default: Any, check: Callable[[str, Any], None]) -> Any:
     return field(default=default, metadata={"check": check})
 
 
+def without_empty_text(section: type, keys: dict[str, Any]) -> dict[str, Any]:
+    """Less the keys that `section` would refuse as empty."""
+    checked = {each.name for each in fields(section) if each.metadata}
+    return {key: x for key, x in keys.items() if key in checked or not _is_empty(x)}
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
 @dataclass(frozen=True)
 class Section:
     """`TrainerConfig` is the section `trainer`. A subclass adds the checks that span keys."""
@@ -44,7 +54,7 @@ class Section:
                     check(f"{key}[{number}]", item)
             elif check and value is not None:
                 check(key, value)
-            elif isinstance(value, str) and not value.strip():
+            elif _is_empty(value):
                 fix = "Name a folder" if each.name == "dir" else "Give it a value"
                 or_null = "" if each.type is str else f", or set {key}=null"
                 raise UserError(f"{key} is empty. {fix}{or_null}.")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, get_type_hints
 
+from dsv_train.config_section import Section, without_empty_text
 from dsv_train.configs import command_configs as commands
 from dsv_train.configs import training_config as training
 from dsv_train.data.data_config import DataConfig
@@ -58,6 +59,12 @@ class Config:
 
 def as_it_ran(saved: dict[str, Any]) -> dict[str, Any]:
     """A saved config, with the keys that format 1 lacks and whose defaults would misdescribe it."""
+    if "presets" not in saved:  # Format 1 could hold empty text for a key that was not in use.
+        saved = saved | {
+            name: without_empty_text(section, saved[name])
+            for name, section in get_type_hints(Config).items()
+            if name in saved and issubclass(section, Section)
+        }
     attention = {"summaries": False} | saved["attention"]
     preset = "dsv_paper" if attention.get("tile_size") == 1 else attention.get("kind")
     presets = saved.get("presets", {"attention": preset})

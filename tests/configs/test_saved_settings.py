@@ -9,6 +9,7 @@ import yaml
 
 from dsv_train.configs.command_line import parse_command_line
 from dsv_train.configs.load import config_of, load_config, read_config
+from dsv_train.configs.schema import saved_config
 from dsv_train.configs.training_config import WandbConfig
 from dsv_train.errors import UserError
 from dsv_train.training.run.run_folder import write_config
@@ -64,6 +65,17 @@ def test_a_run_without_a_record_of_its_presets_keeps_its_keys_too():
     assert (
         load_config(["run.dir=run", "model=tiny"]).model.blocks == 4
     )  # For the trainer to refuse.
+
+
+def test_empty_text_that_the_first_release_saved_means_the_default():
+    first = launch("sample.negative_prompt=", "attention.summaries=false")
+    tree = yaml.safe_load(Path("run/config.yaml").read_text())
+    del tree["presets"]
+    tree["parallel"]["rates"] = tree["plan"]["profile"] = tree["bench"]["run"] = ""
+    tree["bench"]["dir"] = " "
+    Path("run/config.yaml").write_text(yaml.safe_dump(tree))
+    assert saved_config(tree) == read_config(Path("run/config.yaml")) == launch() == first
+    assert first.sample.negative_prompt == ""
 
 
 def test_a_file_of_the_users_applies_again_and_a_deleted_key_has_its_default():
