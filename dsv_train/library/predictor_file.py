@@ -19,9 +19,10 @@ PREDICTOR_FILE = "dsv_predictors.safetensors"
 FORMAT_VERSION = 2
 _VERSION_1_KEYS = ("group_size", "tile_size", "probes", "keep_own", "near_density", "rank")
 # The later keys, each with what version 1 means by its absence.
-_LATER_KEYS = {"summaries": False, "guard_budgets": "equal"} | dict.fromkeys(
-    ("density", "min_density", "max_density")
-)
+_LATER_KEYS = {
+    **{"summaries": False, "guard_budgets": "equal", "predictor_objective": "cosine"},
+    **dict.fromkeys(("density", "min_density", "max_density")),
+}
 _SELECTION_KEYS = (*_VERSION_1_KEYS, *_LATER_KEYS)
 _TENSORS = ("projections", "densities", "ready", "signatures", "harms")
 

@@ -18,6 +18,7 @@ from dsv_train import DiT, UserError, storage
 from dsv_train.configs.load import load_config
 from dsv_train.data import LatentCache
 from dsv_train.exporting import export_folder
+from dsv_train.library.predictor_file import PredictorFile
 from dsv_train.models.layout import token_layout
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.training.checkpoint import open_checkpoint
@@ -87,6 +88,13 @@ def test_an_export_samples_as_its_run_does(run_dir, tmp_path):
     shutil.copy(VERSION_1 / "dsv_predictors.safetensors", tmp_path / "export")
     with pytest.raises(UserError, match="was made for another model"):
         one(tmp_path, tmp_path / "videos", source, "sample.seed=1")
+
+
+@pytest.mark.parametrize("objective, gain", [("cosine", 1.4), ("kl", 1)])
+def test_the_predictor_file_keeps_the_gain_of_its_runs_probes(run_dir, tmp_path, objective, gain):
+    file = PredictorFile.read(export(run_dir, tmp_path / "export"))
+    replace(file, selection=replace(file.selection, predictor_objective=objective)).write(tmp_path)
+    assert PredictorFile.read(tmp_path).selection.probe_gain == gain
 
 
 def test_only_an_earlier_export_is_replaced(run_dir, tmp_path, monkeypatch):
