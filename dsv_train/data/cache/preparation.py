@@ -1,8 +1,8 @@
 """Bring a latent cache up to date with its dataset."""
 
 import logging
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -51,6 +51,7 @@ def prepare(
     folder = Path(config.cache).expanduser()
     with (
         writing_to("data.cache", folder, _AFTER_FAILED_WRITE),
+        _reading_outside(folder),
         closing(Peers(patience=_PATIENCE)) as ranks,
         closing(Builder(config, folder, patch, ranks.size, saved)) as builder,
     ):
@@ -97,6 +98,20 @@ def _holds_none_out(cache: LatentCache, saved: Description | None, validates: bo
         return bool(saved["fingerprint"] != cache.fingerprint)
     # The dataset has changed. The run's record of its split restores any clips that it held out.
     return bool(is_asked and stored_settings(saved)[ROW_OPTIONS])
+
+
+@contextmanager
+def _reading_outside(cache: Path) -> Iterator[None]:
+    """A failure on a path of the dataset is no fault of the cache."""
+    try:
+        yield
+    except OSError as error:
+        path, cache = Path(str(error.filename or cache)).absolute(), cache.absolute()
+        if path.is_relative_to(cache) or cache.is_relative_to(path):
+            raise
+        raise UserError(
+            f"{path} cannot be read: {error.strerror}. Check that path and its permissions."
+        ) from error
 
 
 def _check_shared(folder: Path, rank: int) -> None:
