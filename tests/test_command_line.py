@@ -39,6 +39,12 @@ def read_metrics(run_dir):
     return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.parametrize("ranks, prints", [("1", True), ("2", False)])
+def test_only_a_later_rank_of_several_leaves_the_plan_to_the_first(ranks, prints, tmp_path):
+    done = dsv("plan", "plan.tokens=1024", "plan.gpus=1", cwd=tmp_path, RANK="1", WORLD_SIZE=ranks)
+    assert (done.returncode, bool(done.stdout)) == (0, prints), done.stderr
+
+
 def check_learns_and_turns_sparse(rows, blocks=4):
     losses = [row["loss"] for row in rows]
     assert fmean(losses[-20:]) < 0.8 * fmean(losses[:20])

@@ -38,7 +38,7 @@ _OUTPUTS = {
 
 def dispatch(command: str, words: Sequence[str]) -> None:
     line, ranks = parse_command_line(words), int(os.environ.get("WORLD_SIZE", "1"))
-    is_first = os.environ.get("RANK", "0") == "0"
+    is_first = ranks == 1 or os.environ.get("RANK", "0") == "0"
     if line.help or line.show is not None:
         if is_first:
             _show(command, line)
@@ -46,7 +46,7 @@ def dispatch(command: str, words: Sequence[str]) -> None:
         _sweep(command, line)
     elif command in _ON_ALL_RANKS and ranks > 1:
         _run_on_all_ranks(command, line, ranks)
-    elif is_first or command in _ON_ALL_RANKS:  # One process does all of any other command.
+    elif is_first:  # One process does all of any other command.
         config = config_of(line, command, ranks)
         _import_command(command).run(config)
 
