@@ -55,9 +55,17 @@ def compare(config: Config, tokens: int, gpus: int, profile: Profile) -> list[st
     return [f"`{recompute}`", f"{ours.memory.total / 1e9:.0f}", *(f"{x:.2f}" for x in figures)]
 
 
+def open_profile(path: Path) -> Profile:
+    if not path.is_file():
+        return read_profile(path)
+    try:
+        return Profile.of_run(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is not a profile. Name a run or its state.json.") from error
+
+
 def main(source: str, *overrides: str) -> None:
-    path = Path(source)
-    profile = Profile.of_run(json.loads(path.read_text())) if path.is_file() else read_profile(path)
+    profile = open_profile(Path(source))
     rows, notes = [], []
     for name, model in MODELS.items():
         config = load_config([f"model={model}", "trainer.global_batch=1", *overrides])
