@@ -51,7 +51,7 @@ class ContextAttention:
         self.tap(q, k, v)
         exchange = self.heads
         if not self.splits_heads:
-            (sequence,) = self.sequences
+            sequence = self.sequences[0]
             share = Share(None, sequence.first_token)
             return self._attend(iter((q, k, v)), share, sequence, selector, text)
         rounds = zip(exchange.rounds, exchange.to_heads(q, k, v), self.sequences, strict=True)

@@ -92,7 +92,7 @@ class SequenceExchange:
         return _one_ahead(map(start, range(len(parts.heads))))
 
     def start_summaries(self, k: Tensor, v: Tensor, size: int) -> Callable[[], list[Summaries]]:
-        """Send our tiles' means and our share of the moments. Each part's summaries arrive."""
+        """Send our tiles' summaries and our share of the moments. Each part's arrive."""
         ours, head_size = summarise(k, v, size, self.tokens), k.shape[3]
         rows = [SUMMARIES_PER_TILE * count_runs(length, size) for length in self._lengths]
         message = torch.cat([ours.means, ours.moments], dim=2)

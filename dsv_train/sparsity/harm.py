@@ -20,7 +20,7 @@ class Errors(NamedTuple):
     """For J budgets and n queries. A sparse output is a mix of the first two, plus some tilt."""
 
     selected: Tensor  # [H, J, n, D]: attention to the selected keys alone, less the dense output.
-    summarised: Tensor  # [H, J, n, D]: attention to the other tiles' means alone, likewise.
+    summarised: Tensor  # [H, J, n, D]: attention to the other tiles' summaries alone, likewise.
     tilt: Tensor  # [H, 1, n, D], before the knee limits it.
     log_odds: Tensor  # [H, J, n, 1]: of the summaries against the selected keys, before the lift.
     spread: Tensor  # [H, 1, n, 1]

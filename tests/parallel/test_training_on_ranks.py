@@ -111,7 +111,7 @@ def test_plans_change_in_mid_run_and_the_result_does_not(slow_device):
     # Three equal dense heads balance on two ranks if one of them is shared.
     assert [row["block_0/head_ranks"] for row in free[0].rows] == [2, 2]
     assert free[0].rows[0]["block_0/load_imbalance"] == pytest.approx((630 + 374) / 945)
-    costly, middle, light = (tiles * 64 + 10 for tiles in (9, 4, 2))  # With 10 summaries each.
+    costly, middle, light = (tiles * 64 + 20 for tiles in (9, 4, 2))  # With 20 summaries each.
     # The rank with the light head takes 384 of the costly head's 630 queries.
     imbalance = fixed[0].rows[1]["block_0/load_imbalance"]
     assert imbalance == pytest.approx(2 * (light + costly * 384 / 630) / (costly + middle + light))
