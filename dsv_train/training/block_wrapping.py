@@ -18,6 +18,9 @@ from dsv_train.training.memory.activation_offload import ActivationOffload, Keep
 
 # Two stages, training and validation, and a few more while dynamo learns which sizes vary.
 _GRAPHS_PER_SHAPE = 16
+# On a GPU, this fusion never writes a sum that is part of a concatenation. The gradient of a
+# block's modulation is one, and would hold stale memory (pytorch/pytorch#193061).
+_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def wrap_blocks(
@@ -38,7 +41,9 @@ def wrap_blocks(
         limits.recompile_limit = max(limits.recompile_limit, _GRAPHS_PER_SHAPE * shapes * kinds)
     offload = ActivationOffload(len(blocks), device) if config.offload_activations else None
     for index, (block, mode) in enumerate(zip(blocks, recompute, strict=True)):
-        forward = torch.compile(block.forward) if config.compile else block.forward
+        forward = block.forward
+        if config.compile:
+            forward = torch.compile(forward, options=_INDUCTOR_OPTIONS)
         if offload is not None:
             keeps = _is_attention if mode == "keep_attention" else None
             forward = partial(_offloaded, offload, index, forward, keeps)

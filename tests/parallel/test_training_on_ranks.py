@@ -243,7 +243,7 @@ def count_graphs(rates):
     """After each step, the compiled graphs so far and the first block's plan."""
     graphs, history = [], []
 
-    def backend(graph, _inputs):
+    def backend(graph, _inputs, **_options):
         graphs.append(graph)
         return graph.forward
 

@@ -2,7 +2,9 @@ from functools import partial
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config as inductor_config
 
 from tests.small_runs import SPARSE_FROM_STEP_2, RandomData, small_trainer, take_steps
 
@@ -21,7 +23,9 @@ MOVING_BUDGETS = [
 def compile_with(backend, monkeypatch):
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    real = partial(torch.compile, backend=counter, fullgraph=True)
+    # Inductor's options concern its GPU kernels, and a counting back end does not take them.
+    monkeypatch.setattr(torch, "compile", lambda call, options=None, **more: real(call, **more))
     return counter
 
 
@@ -47,6 +51,21 @@ def test_compiled_blocks_take_clips_of_several_shapes(attention, monkeypatch):
     rows = take_steps(small_trainer(*overrides, "trainer.compile=true", data=data), 4, data)
     expected = take_steps(small_trainer(*overrides, data=data), 4, data)
     assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
+
+
+def test_both_passes_compile_without_the_fusion_that_loses_gradients(monkeypatch):
+    """It needs a GPU, where test_gpu.py compares the gradients themselves."""
+    fuses = {}
+
+    def record(graph, _inputs, **settings):
+        fuses[settings.get("is_backward", False)] = inductor_config.triton.mix_order_reduction
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.compile_fx._compile_fx_inner", record)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        take_steps(small_trainer("attention=dense", "trainer.compile=true"), 1)
+    assert fuses == {False: False, True: False}
 
 
 def test_inductor_keeps_the_observations_and_the_results(device, monkeypatch):
