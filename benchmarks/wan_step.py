@@ -30,7 +30,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dsv_train.bench.steps import RandomData, plain_trainer, stand_in_modes
+from dsv_train.bench.steps import RandomData, plain_trainer, stand_in_modes, whole_step
 from dsv_train.configs.load import load_config
 from dsv_train.configs.schema import Config
 from dsv_train.data import Batch
@@ -40,7 +40,6 @@ from dsv_train.simulation.memory import describe_modes
 from dsv_train.sparsity.attention_config import AttentionConfig
 from dsv_train.sparsity.budgets import PROFILE_DENSITIES
 from dsv_train.training.block_wrapping import wrap_blocks
-from dsv_train.training.step import train_step
 from dsv_train.training.trainer import Trainer, build_trainer, compute_dtype
 
 WAN_1_3B = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
@@ -115,7 +114,7 @@ def time_trainer(trainer: Trainer, batch: Batch, repeats: int) -> dict[str, Any]
 
     def step(observed: bool) -> float:
         trainer.step, trainer.position = 2 * every - observed, 0
-        return seconds(lambda: rows.append(train_step(trainer, [batch])))
+        return seconds(lambda: rows.append(whole_step(trainer, batch)))
 
     first, _ = step(observed=True), peak_gb()
     steps, observed = [step(observed=False) for _ in range(repeats)], step(observed=True)

@@ -15,6 +15,7 @@ from dsv_train.bench.results import PLAIN, Result
 from dsv_train.configs.schema import Config
 from dsv_train.configs.training_config import TrainerConfig
 from dsv_train.data import Batch
+from dsv_train.errors import UserError
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.parallel.parallel_config import ParallelConfig
 from dsv_train.sampling.generate import Request, guided_flow
@@ -64,9 +65,21 @@ class _Stepper:
         trainer.step, trainer.position = 2 * trainer.config.attention.observe_every - observed, 0
         _wait(trainer.mesh.device)
         start = time.perf_counter()
-        self.kept = 1 - train_step(trainer, [self.batch])["sparsity"]
+        self.kept = 1 - whole_step(trainer, self.batch)["sparsity"]
         _wait(trainer.mesh.device)
         return 1000 * (time.perf_counter() - start)
+
+
+def whole_step(trainer: Trainer, batch: Batch) -> dict[str, float]:
+    """A step that must not skip its update, since it would then seem faster than it is."""
+    row = train_step(trainer, [batch])
+    if not math.isfinite(row["loss"] + row["grad_norm"]):
+        raise UserError(
+            f"A timed step has a loss of {row['loss']} and a gradient norm of {row['grad_norm']}, "
+            "so its time would mean nothing. Try another trainer.precision, a lower "
+            "optimizer.lr or trainer.compile=false."
+        )
+    return row
 
 
 def time_steps(config: Config, tokens: int, device: torch.device) -> Iterator[Result]:

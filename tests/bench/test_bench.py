@@ -11,7 +11,7 @@ from dsv_train.commands import bench
 from dsv_train.configs.load import load_config
 from dsv_train.errors import UserError
 from dsv_train.training.loop import train
-from tests.small_runs import SPARSE_FROM_STEP_2
+from tests.small_runs import DATA, SPARSE_FROM_STEP_2, small_trainer
 
 
 @pytest.mark.parametrize("tokens", [256, 257, 75_600, 131_072, 524_288])
@@ -52,6 +52,13 @@ def test_bench_reports_every_part(tmp_path, monkeypatch, capsys):
     assert "2 of 4 blocks" in printed
     assert (tmp_path / "bench.md").read_text() in printed
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_step_that_would_skip_its_update_is_not_timed():
+    trainer = small_trainer("attention=dense", "trainer.global_batch=1")
+    next(trainer.model.parameters()).register_hook(lambda grad: grad * math.nan)
+    with pytest.raises(UserError, match="gradient norm of nan"):
+        steps.whole_step(trainer, *DATA.batches(trainer))
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):
