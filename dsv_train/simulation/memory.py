@@ -11,7 +11,7 @@ from dsv_train.parallel.planning.solver import least_memory
 from dsv_train.parallel.rank_plan import Plan
 from dsv_train.simulation.scenario import Scenario
 from dsv_train.sparsity.budgets import HARM_DENSITIES
-from dsv_train.sparsity.profiler import MEASURED_QUERIES
+from dsv_train.sparsity.profiler import MEASURED_QUERIES, SAMPLED_ROWS
 
 # The rest goes to CUDA's context, NCCL's buffers and gaps between the allocator's blocks.
 USABLE_MEMORY = 0.9
@@ -40,6 +40,8 @@ _EAGER = _Footprint(_Tensors(19, 4), _Tensors(0, 2), _Tensors(9, 0))
 _EAGER_BF16 = _Footprint(_Tensors(28, 4), _Tensors(0, 2), _Tensors(13, 0))  # Norms save fp32.
 # Against bf16: a compiled block saves its products' inputs in fp8, and its casts need room.
 _FP8_KEPT, _FP8_WORKING = 0.75, 1.2
+# In the record of a compiled Wan 14B on a GPU: adapters add this many gradients as wide as the MLP.
+_ADAPTER_GRADIENTS = 2
 _LAST_NORM_COPIES = 5  # In fp32. The norm after the blocks is never compiled.
 
 
@@ -148,6 +150,8 @@ def _peak(scenario: Scenario, attentions: list[Memory], modes: list[str]) -> Ste
         heads = config.model.blocks * math.ceil(job.heads / job.ranks)
         vectors = (2 * len(HARM_DENSITIES) + 1) * MEASURED_QUERIES
         kept += heads * vectors * job.head_size * itemsize
+        # In fp32: those gradients, and the predictors' queries and K^T K.
+        kept += 4 * heads * (MEASURED_QUERIES + SAMPLED_ROWS + job.head_size) * job.head_size
 
     moments, always, in_fp8 = [], kept, config.trainer.precision == "fp8"
     for block, (attention, mode) in enumerate(zip(attentions, modes, strict=True)):
@@ -181,7 +185,9 @@ def _footprint(scenario: Scenario) -> tuple[_Footprint, float]:
     counts = scenario.family.activations()
     # As in our own block, about half is saved before the attention.
     saved = _Tensors(counts[mode], 2)
-    return _Footprint(saved, ours.in_mlp, _Tensors(saved.wide / 2, 0)), counts.shared
+    adapters = _ADAPTER_GRADIENTS * (config.trainer.compile and config.model.lora_rank > 0)
+    in_mlp = ours.in_mlp._replace(mlp=ours.in_mlp.mlp + adapters)
+    return _Footprint(saved, in_mlp, _Tensors(saved.wide / 2, 0)), counts.shared
 
 
 def _cast_bytes(scenario: Scenario) -> float:
