@@ -36,7 +36,9 @@ def run(
     settings = choose_summary_settings(grad, selection)
     settings = settings if name is None else replace(settings, **{name: setting})
     knees = torch.ones(workload.heads, device=grad.device)
-    with patch("dsv_train.kernels.skipped_triton.choose_summary_settings", lambda *_: settings):
+    with patch(
+        "dsv_train.kernels.summarising.skipped_triton.choose_summary_settings", lambda *_: settings
+    ):
         out = attend_selected(*inputs, selection, knees)
         return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
 

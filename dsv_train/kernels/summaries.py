@@ -73,7 +73,9 @@ def summaries_reference(k: Tensor, v: Tensor, tile_size: int) -> tuple[Tensor, T
 
 
 def _backend(k: Tensor) -> ModuleType:
-    return load_backend(k.device, cpu="summaries_cpu", cuda="summaries_triton")
+    return load_backend(
+        k.device, cpu="summarising.summaries_cpu", cuda="summarising.summaries_triton"
+    )
 
 
 def _empty_outputs(k: Tensor, v: Tensor, tile_size: int, *_: Any) -> tuple[Tensor, Tensor]:

@@ -96,7 +96,7 @@ def summarised_attention_reference(
 
 
 def _backend(q: Tensor) -> ModuleType:
-    return load_backend(q.device, cpu="skipped_cpu", cuda="skipped_triton")
+    return load_backend(q.device, cpu="summarising.skipped_cpu", cuda="summarising.skipped_triton")
 
 
 def _empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -20,7 +20,7 @@ from dsv_train.reporting.panels import Panel
 from dsv_train.reporting.query import view_query
 from dsv_train.reporting.runs import Run
 from dsv_train.reporting.samples import sample_panels, validation_panels
-from dsv_train.reporting.summary import differences, summary
+from dsv_train.reporting.tables import differences, summary
 from dsv_train.reporting.template import PAGE
 from dsv_train.training.run.phases import phase
 

@@ -17,12 +17,11 @@ from dsv_train.kernels import (
     attention_triton,
     select_triton,
     settings,
-    skipped_triton,
-    summaries_triton,
 )
 from dsv_train.kernels.selection import Selection
 from dsv_train.kernels.summaries import Summaries
 from dsv_train.kernels.summarised_attention import Skipped
+from dsv_train.kernels.summarising import skipped_triton, summaries_triton
 
 
 class AbsentGpu:

@@ -159,7 +159,7 @@ def test_shards_summaries_make_up_the_clips(place):
 
 
 def test_cpu_path_in_several_chunks(monkeypatch):
-    monkeypatch.setattr("dsv_train.kernels.skipped_cpu._SCORE_ELEMENTS", 1)
+    monkeypatch.setattr("dsv_train.kernels.summarising.skipped_cpu._SCORE_ELEMENTS", 1)
     torch.manual_seed(0)
     q, k, v = fused_qkv(2, 2, 300, 32, torch.float32, "cpu")
     check(q, k, v, uneven_selection(q, k))

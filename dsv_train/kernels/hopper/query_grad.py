@@ -24,7 +24,7 @@ from dsv_train.kernels.hopper.ring import (
     times_moment,
 )
 from dsv_train.kernels.row_access import LOG2_E
-from dsv_train.kernels.skipped_terms import corrections, count_summaries
+from dsv_train.kernels.summarising.skipped_terms import corrections, count_summaries
 
 _LOG2_E = gl.constexpr(LOG2_E)
 

@@ -22,8 +22,8 @@ from dsv_train.kernels.hopper.query_grad import differentiate
 from dsv_train.kernels.row_access import block_for, view
 from dsv_train.kernels.selection import Selection
 from dsv_train.kernels.settings import Setting
-from dsv_train.kernels.skipped_terms import bits_of, count_summaries
 from dsv_train.kernels.summarised_attention import Skipped
+from dsv_train.kernels.summarising.skipped_terms import bits_of, count_summaries
 
 # The skipped tiles, the bitmap of the others, and the tensors that their pass reads or fills.
 SummaryPass = tuple[Skipped, Tensor, tuple[Tensor, ...]]

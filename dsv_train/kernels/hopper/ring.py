@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
 
 from dsv_train.kernels.hopper.primitives import operand_layout, product_layout, sync_warps
-from dsv_train.kernels.skipped_terms import count_whole, length_bias
+from dsv_train.kernels.summarising.skipped_terms import count_whole, length_bias
 
 
 @gluon.jit

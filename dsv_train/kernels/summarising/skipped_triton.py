@@ -27,7 +27,9 @@ from dsv_train.kernels.row_access import (
 )
 from dsv_train.kernels.selection import Selection, count_runs
 from dsv_train.kernels.settings import Setting, choose_summary_settings
-from dsv_train.kernels.skipped_terms import (
+from dsv_train.kernels.summaries import SUMMARIES_PER_TILE
+from dsv_train.kernels.summarised_attention import Skipped
+from dsv_train.kernels.summarising.skipped_terms import (
     bits_of,
     corrections,
     count_summaries,
@@ -35,9 +37,7 @@ from dsv_train.kernels.skipped_terms import (
     length_bias,
     selected_bits,
 )
-from dsv_train.kernels.summaries import SUMMARIES_PER_TILE
-from dsv_train.kernels.summaries_triton import count_splits, strip_for, sum_products
-from dsv_train.kernels.summarised_attention import Skipped
+from dsv_train.kernels.summarising.summaries_triton import count_splits, strip_for, sum_products
 
 _SIZES = ["heads", "num_queries", "num_keys"]
 _LOG2_E = tl.constexpr(LOG2_E)

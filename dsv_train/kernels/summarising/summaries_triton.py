@@ -16,8 +16,8 @@ from dsv_train.kernels.row_access import (
 )
 from dsv_train.kernels.selection import count_runs
 from dsv_train.kernels.settings import Setting
-from dsv_train.kernels.split_triton import add_split_grads, split_tiles
 from dsv_train.kernels.summaries import Summaries
+from dsv_train.kernels.summarising.split_triton import add_split_grads, split_tiles
 
 _PROGRAMS = 264  # Two for each of an H100's multiprocessors.
 _BACKWARD = Setting(64, 128, 4, 2)  # Its rows and columns.
