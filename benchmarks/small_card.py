@@ -8,8 +8,6 @@ runs take the same steps, so their losses should agree. On a CPU, `--tiny` rehea
 """
 
 import argparse
-import gc
-import json
 import math
 import resource
 import tempfile
@@ -21,7 +19,7 @@ from unittest.mock import patch
 import diffusers
 import torch
 from torch import Tensor
-from wan_step import DEVICE, TINY, cap_memory, peak_gb, time_trainer
+from wan_step import DEVICE, TINY, cap_memory, peak_gb, record, time_trainer
 
 from dsv_train.bench.steps import RandomData
 from dsv_train.configs.load import load_config
@@ -138,11 +136,8 @@ def main() -> None:
         batch = clips.batch(DEVICE)
         for name, more, cap in ("capped", [], args.memory_gb), ("uncapped", UNCAPPED, math.inf):
             cap_memory(cap)
-            results[name] = measure(load_config(keys + more), clips, batch, args.repeats)
-            print(name, json.dumps(results[name]), flush=True)
-            (args.out / "small_card.json").write_text(json.dumps(results, indent=1))
-            torch.compiler.reset()
-            gc.collect()
+            figures = measure(load_config(keys + more), clips, batch, args.repeats)
+            record(results, name, figures, args.out / "small_card.json")
     (args.out / "small_card.md").write_text(table(results))
     print(table(results))
 

@@ -134,6 +134,15 @@ def save_random_model(folder: str, shape: dict[str, int]) -> None:
     model.save_pretrained(folder)
 
 
+def record(results: dict[str, Any], name: str, figures: dict[str, Any], path: Path) -> None:
+    """Save one run's figures at once, and free its memory for the next."""
+    results[name] = figures
+    print(name, json.dumps(figures), flush=True)
+    path.write_text(json.dumps(results, indent=1))
+    torch.compiler.reset()
+    gc.collect()
+
+
 def table(results: dict[str, Any]) -> str:
     lines = [f"- {key}: {value}" for key, value in results["setup"].items()]
     lines += ["", "| Step | Keys | Seconds | Over stock | Over dense | Peak GB | Recompute |"]
@@ -206,11 +215,7 @@ def main() -> None:
         if plain_trainer(config.trainer) != config.trainer:
             runs["dense"] = partial(time_ours, replace(config, attention=AttentionConfig("dense")))
         for name, measure in runs.items():
-            results[name] = measure()
-            print(name, json.dumps(results[name]), flush=True)
-            (args.out / "wan_step.json").write_text(json.dumps(results, indent=1))
-            torch.compiler.reset()
-            gc.collect()
+            record(results, name, measure(), args.out / "wan_step.json")
     (args.out / "wan_step.md").write_text(table(results))
     print(table(results))
 

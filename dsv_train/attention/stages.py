@@ -120,7 +120,7 @@ class Stages:
                 news.setdefault(self._describe_sparse(block), []).append(block)
             elif why is not None and (before is None or before.kind != why.kind):
                 change = "back to dense" if state.sparse else "dense"
-                news.setdefault(f"{change}: {why.text}", []).append(block)
+                news.setdefault(f"{change}, because {why.text}", []).append(block)
         for text, blocks in news.items():
             logger.info("Step %d, %s: %s.", step, _name_blocks(blocks), text)
 

@@ -77,7 +77,9 @@ def hindrance(
 ) -> Hindrance | None:
     """What keeps the block from being sparse in this step, if anything does."""
     if step <= config.warmup_steps:
-        return Hindrance("warm-up", f"warming up (attention.warmup_steps={config.warmup_steps})")
+        return Hindrance(
+            "warm-up", f"the run is warming up (attention.warmup_steps={config.warmup_steps})"
+        )
     if config.kind == "dsv" and state.predictor_loss is None:
         return Hindrance("warm-up", "the predictor has not been measured yet")
     settled = state.sparse or config.density is not None

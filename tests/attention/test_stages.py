@@ -85,8 +85,10 @@ def test_the_log_says_which_block_turns_sparse_and_why_the_others_do_not(caplog)
     assert "attention.warmup_steps=1" in warm_up
     assert "Step 2, block 0: now sparse, keeping 20% of the keys" in sparse
     assert "and 90% of the attention mass" in sparse
-    assert "block 1: dense: the predictor loss is 0.5, not under 0.3" in loss
-    assert "block 2: dense: the budget is 80.1% of the keys, above the limit of 57%" in density
+    assert "block 1: dense, because the predictor loss is 0.5, not under 0.3" in loss
+    assert (
+        "block 2: dense, because the budget is 80.1% of the keys, above the limit of 57%" in density
+    )
     assert "the cause" in density
 
     row = stages.metrics([TOKENS])
