@@ -51,7 +51,7 @@ def prepare(
     folder = Path(config.cache).expanduser()
     with (
         writing_to("data.cache", folder, _AFTER_FAILED_WRITE),
-        _reading_outside(folder),
+        _blaming_other_paths(folder),
         closing(Peers(patience=_PATIENCE)) as ranks,
         closing(Builder(config, folder, patch, ranks.size, saved)) as builder,
     ):
@@ -101,8 +101,8 @@ def _holds_none_out(cache: LatentCache, saved: Description | None, validates: bo
 
 
 @contextmanager
-def _reading_outside(cache: Path) -> Iterator[None]:
-    """A failure on a path of the dataset is no fault of the cache."""
+def _blaming_other_paths(cache: Path) -> Iterator[None]:
+    """A failure on another path, such as the dataset's, is no fault of the cache."""
     try:
         yield
     except OSError as error:
@@ -110,7 +110,7 @@ def _reading_outside(cache: Path) -> Iterator[None]:
         if path.is_relative_to(cache) or cache.is_relative_to(path):
             raise
         raise UserError(
-            f"{path} cannot be read: {error.strerror}. Check that path and its permissions."
+            f"{path} cannot be used: {error.strerror}. Check that path and its file system."
         ) from error
 
 

@@ -121,7 +121,7 @@ def test_bad_clips_are_skipped_and_listed(clips, cache, decoded, caplog):
 
 def test_a_bad_path_is_blamed_on_the_dataset_or_the_cache_as_it_should_be(clips, cache):
     too_long = cache.with_name("x" * 300)
-    with pytest.raises(UserError, match="x cannot be read: File name too long"):
+    with pytest.raises(UserError, match="x cannot be used: File name too long"):
         run_prepare(too_long, cache)
     with pytest.raises(UserError, match=r"data\.cache=.*x cannot be written"):
         run_prepare(clips, too_long)
