@@ -27,7 +27,9 @@ KEEP = "trainer.recompute=keep_attention"
     "machine, wanted",
     [
         ("plan.memory_gb=80", set()),
-        ("plan.memory_gb=48", {"offload_activations"}),
+        # With the weights on the card a step takes 45 GB, and a plan fills 90% at most.
+        ("plan.memory_gb=56", {"offload_activations"}),
+        ("plan.memory_gb=48", {"offload_activations", "offload_weights"}),
         ("plan.memory_gb=24", {"offload_activations", "offload_weights"}),
         (
             "plan.memory_gb=24 plan.host_memory_gb=32",
