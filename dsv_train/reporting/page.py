@@ -16,11 +16,11 @@ from dsv_train.errors import UserError
 from dsv_train.reporting.curves import loss_panels, optimizer_panels, sparsity_panels
 from dsv_train.reporting.heat_maps import heat_map_panels
 from dsv_train.reporting.overlays import overlay_panels
+from dsv_train.reporting.overview import differences, summary
 from dsv_train.reporting.panels import Panel
 from dsv_train.reporting.query import view_query
 from dsv_train.reporting.runs import Run
 from dsv_train.reporting.samples import sample_panels, validation_panels
-from dsv_train.reporting.tables import differences, summary
 from dsv_train.reporting.template import PAGE
 from dsv_train.training.run.phases import phase
 

@@ -11,9 +11,9 @@ from dsv_train.commands import evaluate, report
 from dsv_train.configs.load import load_config
 from dsv_train.errors import UserError
 from dsv_train.evaluation import scored_clips
+from dsv_train.reporting.overview import summary
 from dsv_train.reporting.runs import read_runs
 from dsv_train.reporting.samples import sample_panels, validation_panels
-from dsv_train.reporting.tables import summary
 from dsv_train.training.loop import train
 from tests.data.media import write_dataset
 from tests.evaluation.test_evaluate import OWN_EXTRACTOR

@@ -14,8 +14,8 @@ from dsv_train.configs.load import load_config
 from dsv_train.data.h264 import write_video
 from dsv_train.errors import UserError
 from dsv_train.reporting import curves, heat_maps, page, query, samples
+from dsv_train.reporting.overview import differences, summary
 from dsv_train.reporting.runs import read_runs
-from dsv_train.reporting.tables import differences, summary
 from dsv_train.sampling.sample_folder import list_videos
 from dsv_train.training.run.run_folder import write_config
 from tests.training.run.caches import write_cache
