@@ -6,6 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+# The same frames must give the same bytes, since a video is known by its checksum. They would
+# depend on the core count, and with AVX-512 they would vary from one call to the next.
+_REPEATABLE = {"threads": "1", "x264-params": "cpu-independent=1"}
+
 
 def write_video(
     path: Path, frames: Iterable[np.ndarray], fps: float, preset: str = "medium"
@@ -16,8 +20,7 @@ def write_video(
 
     reformatter = VideoReformatter()
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        # With one thread the bytes, and so their checksum, do not depend on the core count.
-        options = {"preset": preset, "crf": "12", "threads": "1", "colorspace": "bt470bg"}
+        options = {"preset": preset, "crf": "12", "colorspace": "bt470bg", **_REPEATABLE}
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         for number, pixels in enumerate(frames):
             if number == 0:
