@@ -22,7 +22,8 @@ def test_a_run_with_offloading_equals_one_without_even_if_resumed(expert, tmp_pa
     parts = {"transformer_2": make_transformer(seed=1), "boundary_ratio": 0.875} if expert else {}
     pipeline = save_pipeline(tmp_path / "base", **parts)
     clips = write_dataset(tmp_path / "clips", 4, frames=9)
-    keys = [*KEYS, *["model.expert=low_noise"] * expert]
+    # With fewer steps, the sampler would never reach the low-noise expert.
+    keys = [*KEYS, *["model.expert=low_noise", "sample.steps=4"] * expert]
     plain = train_wan(pipeline, clips, tmp_path / "plain", *keys)
     offloaded = train_wan(pipeline, clips, tmp_path / "offloaded", *keys, *OFFLOADED)
     as_if_killed_after(2, offloaded, tmp_path / "resumed")
@@ -37,5 +38,5 @@ def test_a_run_with_offloading_equals_one_without_even_if_resumed(expert, tmp_pa
         files = [*run.glob("validation/*/*.mp4"), *run.glob("samples/*.mp4")]
         made.append([path.read_bytes() for path in sorted(files)])
         made[-1].append(load_file(*exported.rglob("pytorch_lora_weights.safetensors")))
-    assert len(made[0]) > 2 and made[0][:-1] == made[1][:-1]
+    assert len(set(made[0][:-1])) == 3 and made[0][:-1] == made[1][:-1]
     torch.testing.assert_close(made[0][-1], made[1][-1], rtol=0, atol=0)
