@@ -82,7 +82,7 @@ def build_model(
     if trainer.precision == "fp8" and backward:
         from dsv_train.training.memory.fp8_products import multiply_in_fp8  # torchao is optional.
 
-        multiply_in_fp8(model.blocks, mesh.device)
+        multiply_in_fp8(model.blocks)
     base = None
     if isinstance(model, DiffusersModel) and (trainer.fp8_base or trainer.offload_weights):
         base = FrozenBase(model, trainer)

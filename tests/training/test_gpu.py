@@ -20,7 +20,8 @@ def test_a_sparse_bf16_step_that_keeps_every_key_matches_a_dense_fp32_one(attent
 
 
 def test_the_host_does_not_wait_inside_the_passes_of_an_observed_sparse_step(device):
-    trainer = small_trainer(*BF16, "attention.observe_every=1", device=device)
+    keys = ["attention.observe_every=1", "attention.density=0.5"]
+    trainer = small_trainer(*BF16, *keys, device=device)
     take_steps(trainer, 2)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -1,5 +1,6 @@
 """fp8 products, which a CPU emulates, and the 8-bit optimiser."""
 
+import copy
 from contextlib import closing
 
 import pytest
@@ -37,6 +38,28 @@ def test_fp8_products_give_nearly_the_gradients_of_bf16(device):
     results, wanted = (first_gradients(key, device=device) for key in (FP8, BF16))
     assert results[0] == pytest.approx(wanted[0], rel=0.02)
     assert 0.02 < gradient_error(results, wanted) < 0.25
+
+
+@pytest.mark.parametrize("tokens", [70, 256])
+def test_a_layer_in_fp8_gives_the_results_of_torchaos_own(tokens, device):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    from dsv_train.training.memory.fp8_products import multiply_in_fp8
+
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Linear(80, 144)).to(device, torch.bfloat16)
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
+    theirs = convert_to_float8_training(copy.deepcopy(ours), config=config)
+    multiply_in_fp8(ours)
+    x, grad = (torch.randn(2, tokens, n).to(device, torch.bfloat16) for n in (80, 144))
+
+    def results(layer):
+        out = layer(x.requires_grad_())
+        return out, *torch.autograd.grad(out, (x, *layer.parameters()), 1e-5 * grad)
+
+    for a, b in zip(results(ours), results(theirs), strict=True):
+        # A tenth of the error of fp8 itself.
+        assert (a - b).float().norm() < 0.004 * b.float().norm()
 
 
 def test_passes_without_gradients_stay_in_bf16():

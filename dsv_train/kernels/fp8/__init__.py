@@ -1,0 +1,1 @@
+"""Casts to fp8 for the matrix products."""
