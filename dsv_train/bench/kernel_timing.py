@@ -16,17 +16,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from dsv_train.bench import rivals
 from dsv_train.errors import check_choice, check_range
 from dsv_train.kernels.attention import sparse_attention
 from dsv_train.kernels.select import select_tiles
 from dsv_train.kernels.selection import Selection, count_runs
 from dsv_train.kernels.settings import is_hopper
 
-# cudnn, flash: dense attention. On a GPU, flash is FlashAttention-2.
+# cudnn, flash, flash4: dense attention. On a GPU, flash is FlashAttention-2.
+# cudnn_sparse, flash4_sparse: other packages' kernels on our mask, if they are installed.
 # flex: FlexAttention on our mask.
 # flex_128: FlexAttention on its favourite blocks, 128 x 128, with a mask of the same density.
 # dsv, selection: our attention without the selection, and the selection alone.
-KERNELS = ("cudnn", "flash", "flex", "flex_128", "dsv", "selection")
+BASELINES = ("cudnn", "flash", "flash4", "cudnn_sparse", "flash4_sparse", "flex")
+KERNELS = (*BASELINES, "flex_128", "dsv", "selection")
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,11 @@ def time_kernels(
     for kernel in kernels:
         if kernel in ("cudnn", "flash"):
             times, share = _time_dense(kernel, inputs), 1.0
+        elif kernel == "flash4":
+            times, share = _time_rival(rivals.flash4(inputs[0]), inputs), 1.0
+        elif kernel in ("cudnn_sparse", "flash4_sparse"):
+            build = rivals.cudnn_sparse if kernel == "cudnn_sparse" else rivals.flash4
+            times, share = _time_rival(build(inputs[0], selection), inputs), density
         elif kernel == "flex":
             times, share = _time_flex(selection, inputs), density
         elif kernel == "flex_128":
@@ -164,6 +172,10 @@ def _time_dense(kernel: str, inputs: list[Tensor]) -> tuple[float, float] | None
         else:
             can_run = kernel == "flash"
         return time_passes(scaled_dot_product_attention, inputs) if can_run else None
+
+
+def _time_rival(attend: rivals.Attend | None, inputs: list[Tensor]) -> tuple[float, float] | None:
+    return None if attend is None else time_passes(attend, inputs)
 
 
 def _time_selection(workload: Workload, selection: Selection) -> tuple[float, float]:

@@ -20,13 +20,16 @@ _NAMES = {
     PLAIN: "dense, plain",
     "cudnn": "dense, cuDNN",
     "flash": "dense, FlashAttention-2",
+    "flash4": "dense, FlashAttention-4",
+    "cudnn_sparse": "cuDNN front end, same mask",
+    "flash4_sparse": "FlashAttention-4, same mask",
     "flex": "FlexAttention, same mask",
     "flex_128": "FlexAttention, 128x128 tiles",
     "dsv": "DSV",
     "dsv_whole": "DSV with its selection",
     "selection": "DSV's selection alone",
 }
-_DENSE = ("cudnn", "flash", "dense")
+_DENSE = ("cudnn", "flash", "flash4", "dense")
 
 
 @dataclass(frozen=True)

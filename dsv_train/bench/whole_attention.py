@@ -9,6 +9,7 @@ import torch
 from dsv_train.attention.block_attention import BlockAttention
 from dsv_train.attention.selectors import PredictedSelector, Share, clip_geometry
 from dsv_train.bench.kernel_timing import (
+    BASELINES,
     Timing,
     Workload,
     random_inputs,
@@ -36,7 +37,7 @@ def _time_at(config: Config, tokens: int, density: float, device: torch.device) 
     counts = tile_counts(attention, np.full(heads, density), tokens)
     kept = float(counts.mean()) / count_runs(tokens, attention.tile_size)
     work = replace(_workload(config, tokens, device), density=kept)
-    for timing in time_kernels(work, kernels=("cudnn", "flash", "flex", "flex_128", "dsv")):
+    for timing in time_kernels(work, kernels=(*BASELINES, "flex_128", "dsv")):
         yield _result("attention", tokens, density, timing)
 
     projection = (
@@ -60,7 +61,7 @@ def time_selection_of_run(config: Config, tokens: int, selection: Selection) -> 
     heads, device = selection.tiles.shape[1], selection.tiles.device
     density = float(selection.counts.double().mean()) / count_runs(tokens, selection.tile_size)
     work = replace(_workload(config, tokens, device), heads=heads)
-    for timing in time_kernels(work, selection, ("cudnn", "flash", "flex", "dsv")):
+    for timing in time_kernels(work, selection, (*BASELINES, "dsv")):
         yield _result("trained", tokens, round(density, 3), timing)
 
 

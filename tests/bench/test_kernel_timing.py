@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from dsv_train.bench import kernel_timing as kernels
+from dsv_train.bench import rivals
 from dsv_train.bench.kernel_timing import Workload, random_inputs, random_selection, time_kernels
 from dsv_train.errors import UserError
 from dsv_train.kernels.attention import sparse_attention
@@ -47,4 +48,19 @@ def test_flex_baseline_does_the_same_work(head_size, tile_size):
     with kernels.compiled_flex(selection, grad_out, options) as attend:
         theirs = with_gradients(attend, qkv, grad_out)
     for a, b in zip(ours, theirs, strict=True):
+        assert relative_error(a, b.double()) < torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "build, tile_size", [("cudnn_sparse", 64), ("cudnn_sparse", 128), ("flash4", 128)]
+)
+def test_rivals_do_the_same_work(build, tile_size):
+    workload = Workload(2048, 2, density=0.3, tile_size=tile_size)
+    (*qkv, grad_out), selection = random_inputs(workload), random_selection(workload)
+    attend = getattr(rivals, build)(grad_out, selection)
+    if attend is None:
+        pytest.skip("It needs Hopper, and its own package.")
+    ours = with_gradients(lambda *x: sparse_attention(*x, selection), qkv, grad_out)
+    for a, b in zip(ours, with_gradients(attend, qkv, grad_out), strict=True):
         assert relative_error(a, b.double()) < torch.finfo(torch.bfloat16).eps
