@@ -2,13 +2,16 @@
 
 A tile often holds two things, such as an object and its background, which one mean would blur. So
 it gets two summaries, on either side of its mean along the direction in which its keys vary most.
-With c for the tile's centred keys, one step of power iteration from the first key finds it:
+With c for the tile's centred keys, power iteration from the first key finds it:
 
-    z = c c^T c c_0        side = tanh(SHARPNESS z / rms(z)) / tanh(SHARPNESS)
+    z = (c c^T)^ITERATIONS c c_0        side = tanh(SHARPNESS z / rms(z)) / tanh(SHARPNESS)
 
 The summaries are the tile's mean key and value, plus and minus the mean of side times each centred
 key and value. Two equal clusters thus give their own centres. A hard split would do no better, and
 its ties would let rounding change the result.
+
+Like the selection, the sides are a choice that no gradient flows through. That gradient would have
+no bound as the first key nears the mean, and dK is nearer to dense attention's without it.
 """
 
 import math
@@ -25,6 +28,7 @@ from dsv_train.kernels.selection import count_runs
 
 SUMMARIES_PER_TILE = 2
 SHARPNESS = 1.5
+ITERATIONS = 3
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def summarise(k: Tensor, v: Tensor, tile_size: int, num_keys: int | None = None)
         sum of its shards' moments.
     """
     num_keys = k.shape[2] if num_keys is None else num_keys
-    means, moments = _summarise(k, v, tile_size, num_keys)
+    means, moments, _ = _summarise(k, v, tile_size, num_keys)
     return Summaries(means, moments, num_keys)
 
 
@@ -59,8 +63,10 @@ def summaries_reference(k: Tensor, v: Tensor, tile_size: int) -> tuple[Tensor, T
         mean, length = tile.mean(2, keepdim=True), tile.shape[2]
         centred = tile - mean
         keys = centred[..., :size]
-        z = keys @ (keys.mT @ (keys @ keys[:, :, :1].mT))
-        z = z * (z.square().mean(2, keepdim=True) + 1e-30).rsqrt()
+        z = keys @ keys[:, :, :1].mT
+        for _ in range(ITERATIONS):
+            z = keys @ (keys.mT @ z)
+            z = (z * (z.square().mean(2, keepdim=True) + 1e-30).rsqrt()).detach()
         offset = ((SHARPNESS * z).tanh() / math.tanh(SHARPNESS)).mT @ centred / length
         means += [mean + offset, mean - offset]
         moments.append(keys.mT @ centred - length * offset[..., :size].mT @ offset)
@@ -78,13 +84,14 @@ def _backend(k: Tensor) -> ModuleType:
     )
 
 
-def _empty_outputs(k: Tensor, v: Tensor, tile_size: int, *_: Any) -> tuple[Tensor, Tensor]:
+def _empty_outputs(k: Tensor, v: Tensor, tile_size: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     batch, heads, length, size = k.shape
     # The moments' gradients would underflow in float16.
     wide_range = torch.float32 if k.dtype == torch.float16 else k.dtype
     return (
         k.new_empty(batch, heads, SUMMARIES_PER_TILE * count_runs(length, tile_size), 2 * size),
         k.new_empty(batch, heads, size, 2 * size, dtype=wide_range),
+        k.new_empty(batch, heads, length, dtype=torch.promote_types(k.dtype, torch.float32)),
     )
 
 
@@ -93,12 +100,15 @@ def _empty_grads(k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op("dsv_train::summarise", mutates_args=())
-def _summarise(k: Tensor, v: Tensor, tile_size: int, num_keys: int) -> tuple[Tensor, Tensor]:
-    means, moments = _empty_outputs(k, v, tile_size)
+def _summarise(
+    k: Tensor, v: Tensor, tile_size: int, num_keys: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also returns each key's side, less the mean of its tile's."""
+    means, moments, sides = _empty_outputs(k, v, tile_size)
     if k.numel():
         with torch.cuda.device_of(k), torch.autocast(k.device.type, enabled=False):
-            _backend(k).forward(k, v, tile_size, Summaries(means, moments, num_keys))
-    return means, moments
+            _backend(k).forward(k, v, tile_size, Summaries(means, moments, num_keys), sides)
+    return means, moments, sides
 
 
 @torch.library.custom_op("dsv_train::summarise_backward", mutates_args=())
@@ -106,6 +116,7 @@ def _backward(
     k: Tensor,
     v: Tensor,
     means: Tensor,
+    sides: Tensor,
     grad_means: Tensor,
     grad_moments: Tensor,
     tile_size: int,
@@ -115,17 +126,19 @@ def _backward(
     if k.numel():
         grads = Summaries(grad_means.contiguous(), grad_moments.contiguous(), num_keys)
         with torch.cuda.device_of(k), torch.autocast(k.device.type, enabled=False):
-            _backend(k).backward(k, v, tile_size, means.contiguous(), grads, dk, dv)
+            split = means.contiguous(), sides.contiguous()
+            _backend(k).backward(k, v, tile_size, split, grads, dk, dv)
     return dk, dv
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     k, v, ctx.tile_size, ctx.num_keys = inputs
-    ctx.save_for_backward(k, v, output[0])
+    ctx.mark_non_differentiable(output[2])
+    ctx.save_for_backward(k, v, output[0], output[2])
 
 
 def _differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(*ctx.saved_tensors, *grads, ctx.tile_size, ctx.num_keys), None, None
+    return *_backward(*ctx.saved_tensors, *grads[:2], ctx.tile_size, ctx.num_keys), None, None
 
 
 _summarise.register_fake(_empty_outputs)

@@ -71,8 +71,8 @@ def launch_summaries(x, lse, selection):
     moments = moments.float() if x.dtype == torch.float16 else moments
     summaries, stats = Summaries(means, moments, tokens), lse.new_zeros(1, heads, 2, tokens)
     skipped = Skipped(summaries, selection, torch.ones(heads))
-    summaries_triton.forward(x, x, selection.tile_size, summaries)
-    summaries_triton.backward(x, x, selection.tile_size, means, summaries, x, x)
+    summaries_triton.forward(x, x, selection.tile_size, summaries, lse)
+    summaries_triton.backward(x, x, selection.tile_size, (means, lse), summaries, x, x)
     qkv, outputs = (x, x, x), (x, lse, stats)
     skipped_triton.forward(qkv, selection, skipped, outputs)
     skipped_triton.backward(x, qkv, selection, skipped, outputs, (*qkv, means, moments))

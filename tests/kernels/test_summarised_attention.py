@@ -71,10 +71,28 @@ def test_tiles_of_two_equal_clusters_give_the_dense_output(place):
 
 
 def test_the_gradients_are_those_of_the_output_by_finite_differences():
+    """No gradient flows through the split, so a channel that is not varied decides it."""
     torch.manual_seed(0)
     q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 2, 19, 4, dtype=torch.float64))
     selection, knees = uneven_selection(q, k, 8, 7), knees_for(q)
-    torch.autograd.gradcheck(lambda *x: attend_selected(*x, selection, knees), (q, k, v))
+    deciding = 1e4 * torch.randn_like(k[..., :1])
+
+    def attend(q, k, v):
+        wider = [torch.cat(x, 3) for x in ((q, 0 * deciding), (k, deciding), (v, 0 * deciding))]
+        return attend_selected(*wider, selection, knees)
+
+    torch.autograd.gradcheck(attend, (q, k, v))
+
+
+def test_dk_stays_small_when_a_tiles_first_key_nears_its_mean(place):
+    """The split then turns on the slightest move of that key."""
+    q, k, v = fused_qkv(1, 2, 256, 32, torch.float32, place)
+    tiles = k.unflatten(2, (4, 64))
+    tiles[:, :, :, 0] = tiles[:, :, :, 1:].mean(3) + 1e-4 * tiles[:, :, :, 0]
+    selection, grad = uneven_selection(q, k), torch.randn_like(q)
+    ours = with_gradients(lambda *x: attend_selected(*x, selection, knees_for(q)), (q, k, v), grad)
+    dense = with_gradients(scaled_dot_product_attention, (q, k, v), grad)
+    assert ours[2].abs().max() < 2 * dense[2].abs().max()
 
 
 def test_below_the_knee_a_summary_is_what_gaussian_keys_give():

@@ -17,7 +17,7 @@ from dsv_train.kernels.row_access import (
 from dsv_train.kernels.selection import count_runs
 from dsv_train.kernels.settings import Setting
 from dsv_train.kernels.summaries import Summaries
-from dsv_train.kernels.summarising.split_triton import add_split_grads, split_tiles
+from dsv_train.kernels.summarising.split_triton import split_tiles
 
 _PROGRAMS = 264  # Two for each of an H100's multiprocessors.
 _BACKWARD = Setting(64, 128, 4, 2)  # Its rows and columns.
@@ -40,11 +40,10 @@ def count_splits(programs: int, steps: int) -> int:
     return max(1, min(steps, _PROGRAMS // programs))
 
 
-def forward(k: Tensor, v: Tensor, tile_size: int, summaries: Summaries) -> None:
-    """Fill `summaries`."""
+def forward(k: Tensor, v: Tensor, tile_size: int, summaries: Summaries, sides: Tensor) -> None:
+    """Fill `summaries` and `sides`."""
     check_supported(k)
     k, v, means = aligned(k), aligned(v), summaries.means
-    sides = k.new_empty(k.shape[:3], dtype=torch.float32)
     split_tiles(k, v, tile_size, means, sides)
     sum_products(k, v, sides, summaries.moments, 1 / summaries.num_keys, means, tile_size)
 
@@ -89,15 +88,22 @@ def sum_products(
 
 
 def backward(
-    k: Tensor, v: Tensor, tile_size: int, means: Tensor, grads: Summaries, dk: Tensor, dv: Tensor
+    k: Tensor,
+    v: Tensor,
+    tile_size: int,
+    split: tuple[Tensor, Tensor],
+    grads: Summaries,
+    dk: Tensor,
+    dv: Tensor,
 ) -> None:
-    """Fill `dk` and `dv`."""
-    k, v = aligned(k), aligned(v)
+    """Fill `dk` and `dv`. split: the forward pass's means and sides."""
+    k, v, (means, sides) = aligned(k), aligned(v), split
     batch, heads, length, size = k.shape
     rows, columns = _BACKWARD.queries, min(_BACKWARD.keys, block_for(size))
     blocks = batch * heads * count_runs(length, rows) * count_runs(size, columns)
     _backward_kernel[(blocks,)](
-        *map(view, (k, v, means, grads.moments, dk, dv)),
+        *map(view, (k, v, means, grads.means, grads.moments, dk, dv)),
+        sides,
         1 / grads.num_keys,
         heads,
         length,
@@ -109,7 +115,30 @@ def backward(
         num_warps=_BACKWARD.warps,
         num_stages=_stages_for(k, _BACKWARD.stages),
     )
-    add_split_grads(k, v, tile_size, grads.means, dk, dv)
+
+
+@triton.jit
+def _mix_pair(
+    mean_rows: tl.tuple,
+    first: tl.tensor,
+    column: tl.tensor,
+    VALUES: tl.constexpr,
+    TILE: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    sides: tl.tensor,
+) -> tl.tensor:
+    """For each row, the sum of its tile's two summaries, plus its side times their difference."""
+    pair_rows = (mean_rows[0] + VALUES * HEAD, mean_rows[1], mean_rows[2])
+    # Rows that all lie in one tile need its summaries only once.
+    pairs = (first + tl.arange(0, 1 if TILE % ROWS == 0 else ROWS)) // TILE * 2
+    plus = load_strip(pair_rows, pairs, column, HEAD, COLUMNS).to(tl.float32)
+    minus = load_strip(pair_rows, pairs + 1, column, HEAD, COLUMNS).to(tl.float32)
+    mixed = plus + minus
+    if sides is not None:
+        mixed = mixed + sides[:, None] * (plus - minus)
+    return mixed
 
 
 @triton.jit
@@ -131,14 +160,7 @@ def _load_centred(
     """
     tokens = first + tl.arange(0, ROWS)
     x = load_strip(rows, tokens, column, HEAD, COLUMNS).to(tl.float32)
-    pair_rows = (mean_rows[0] + VALUES * HEAD, mean_rows[1], mean_rows[2])
-    # Rows that all lie in one tile need its summaries only once.
-    pairs = (first + tl.arange(0, 1 if TILE % ROWS == 0 else ROWS)) // TILE * 2
-    plus = load_strip(pair_rows, pairs, column, HEAD, COLUMNS).to(tl.float32)
-    minus = load_strip(pair_rows, pairs + 1, column, HEAD, COLUMNS).to(tl.float32)
-    x -= (plus + minus) / 2
-    if sides is not None:
-        x -= sides[:, None] * ((plus - minus) / 2)
+    x -= _mix_pair(mean_rows, first, column, VALUES, TILE, HEAD, ROWS, COLUMNS, sides) / 2
     return tl.where((tokens < rows[2])[:, None], x, 0.0)
 
 
@@ -192,9 +214,11 @@ def _backward_kernel(
     k_view: tl.tuple,
     v_view: tl.tuple,
     means_view: tl.tuple,
+    grad_means_view: tl.tuple,
     grad_moments_view: tl.tuple,
     dk_view: tl.tuple,
     dv_view: tl.tuple,
+    sides_ptr: tl.tensor,
     factor: tl.tensor,
     heads: tl.tensor,
     length: tl.tensor,
@@ -212,19 +236,23 @@ def _backward_kernel(
     means = head_rows(means_view, head, heads, 2 * tl.cdiv(length, TILE))
     with_keys = head_rows(grad_moments_view, head, heads, HEAD)
     with_values = (with_keys[0] + HEAD, with_keys[1], HEAD)
-    ours = column + tl.arange(0, COLUMNS)
+    ours, tokens = column + tl.arange(0, COLUMNS), first + tl.arange(0, ROWS)
+    sides = tl.load(sides_ptr + head.to(tl.int64) * length + tokens, tokens < length, other=0.0)
 
     dk = tl.zeros([ROWS, COLUMNS], tl.float32)
     dv = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, HEAD, STRIP):
         theirs = start + tl.arange(0, STRIP)
-        k = _load_centred(k_rows, means, first, start, 0, TILE, HEAD, ROWS, STRIP)
-        v = _load_centred(v_rows, means, first, start, 1, TILE, HEAD, ROWS, STRIP)
+        k = _load_centred(k_rows, means, first, start, 0, TILE, HEAD, ROWS, STRIP, sides)
+        v = _load_centred(v_rows, means, first, start, 1, TILE, HEAD, ROWS, STRIP, sides)
         dk = matrix_dot(k, load_strip(with_keys, theirs, column, HEAD, COLUMNS), dk, DTYPE)
         dk = matrix_dot(k, load_strip(with_keys, ours, start, HEAD, STRIP).T, dk, DTYPE)
         dk = matrix_dot(v, load_strip(with_values, ours, start, HEAD, STRIP).T, dk, DTYPE)
         dv = matrix_dot(k, load_strip(with_values, theirs, column, HEAD, COLUMNS), dv, DTYPE)
 
-    tokens = first + tl.arange(0, ROWS)
-    store_strip(head_rows(dk_view, head, heads, length), tokens, column, dk * factor, HEAD)
-    store_strip(head_rows(dv_view, head, heads, length), tokens, column, dv * factor, HEAD)
+    grad_means = head_rows(grad_means_view, head, heads, means[2])
+    shares = 1 / tl.maximum(tl.minimum(TILE, length - tokens // TILE * TILE), 1)[:, None]
+    for VALUES in tl.static_range(2):
+        direct = _mix_pair(grad_means, first, column, VALUES, TILE, HEAD, ROWS, COLUMNS, sides)
+        rows = head_rows(dv_view if VALUES else dk_view, head, heads, length)
+        store_strip(rows, tokens, column, (dv if VALUES else dk) * factor + direct * shares, HEAD)
