@@ -57,7 +57,7 @@ class DiT(nn.Module):
         if self.positions is None:
             rope, embedding = rope_table(layout.positions, self.config.head_size), None
         else:
-            rope, embedding = None, self.positions(layout.positions).to(x.dtype)
+            rope, embedding = None, self.positions(layout).to(x.dtype)
         for block in self.blocks:
             x = block(x, modulation, text, text_mask, rope, embedding)
         return self.patch_out(modulate(x, *self.final_modulation(condition).chunk(2, dim=-1)))

@@ -18,10 +18,12 @@ class LearnedPositions(nn.Module):
         super().__init__()
         self.tables = nn.Parameter(torch.empty(3, max_positions, width))
 
-    def forward(self, positions: Tensor) -> Tensor:
-        """[S, 3] -> [S, width]."""
-        t, h, w = (nn.functional.embedding(positions[:, a], self.tables[a]) for a in range(3))
-        return t + h + w
+    def forward(self, layout: TokenLayout) -> Tensor:
+        """[S, width]. A matrix product is several times as fast as lookups, in both passes."""
+        rows = self.tables[:, : max(layout.grid)]
+        places = torch.arange(rows.shape[1], device=rows.device)
+        chosen = (layout.positions[:, :, None] == places).to(rows.dtype)
+        return chosen.flatten(1) @ rows.flatten(0, 1)
 
 
 def random_waves(shape: torch.Size, generator: torch.Generator) -> Tensor:
