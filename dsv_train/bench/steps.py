@@ -47,7 +47,7 @@ class RandomData:
         return Batch(latents, text, mask, [0], ["random"])
 
 
-class _Stepper:
+class Stepper:
     """A compiled, warmed-up trainer whose steps can be timed, observed or not."""
 
     def __init__(self, config: Config, tokens: int, device: torch.device) -> None:
@@ -86,7 +86,7 @@ def time_steps(config: Config, tokens: int, device: torch.device) -> Iterator[Re
     """Dense, then always sparse at each density. One at a time, so that each has all the memory."""
 
     def alone(attention: AttentionConfig, density: float, trainer: TrainerConfig) -> Result:
-        stepper = _Stepper(replace(config, attention=attention, trainer=trainer), tokens, device)
+        stepper = Stepper(replace(config, attention=attention, trainer=trainer), tokens, device)
         peak_memory(stepper.trainer)
         (result,) = _time_in_turns([stepper], "step", tokens, density)
         peak = peak_memory(stepper.trainer) / 1e9 if device.type == "cuda" else None
@@ -97,7 +97,7 @@ def time_steps(config: Config, tokens: int, device: torch.device) -> Iterator[Re
         dense.insert(0, replace(alone(_DENSE, 1, plain), name=PLAIN))
     for density in config.bench.densities:
         yield from (replace(result, density=density) for result in dense)
-        yield alone(_sparse(config.attention, density, "always"), density, config.trainer)
+        yield alone(past_warmup(config.attention, density, "always"), density, config.trainer)
 
 
 def plain_trainer(config: TrainerConfig) -> TrainerConfig:
@@ -125,10 +125,10 @@ def stand_in_modes(config: Config, tokens: int, blocks: int) -> list[str] | None
 
 def time_dispatch(config: Config, tokens: int, device: torch.device) -> Iterator[Result]:
     """Dense against the dispatcher's choice. They may be close, so their steps take turns."""
-    dense = _Stepper(replace(config, attention=_DENSE), tokens, device)
+    dense = Stepper(replace(config, attention=_DENSE), tokens, device)
     for density in config.bench.densities:
-        auto = replace(config, attention=_sparse(config.attention, density, "auto"))
-        yield from _time_in_turns([dense, _Stepper(auto, tokens, device)], "auto", tokens, density)
+        auto = replace(config, attention=past_warmup(config.attention, density, "auto"))
+        yield from _time_in_turns([dense, Stepper(auto, tokens, device)], "auto", tokens, density)
 
 
 def time_sampling(config: Config, tokens: int, device: torch.device) -> Iterator[Result]:
@@ -151,10 +151,11 @@ def time_sampling(config: Config, tokens: int, device: torch.device) -> Iterator
     dense = alone(_DENSE, 1)
     for density in config.bench.densities:
         yield replace(dense, density=density)
-        yield alone(_sparse(config.attention, density, "always"), density)
+        yield alone(past_warmup(config.attention, density, "always"), density)
 
 
-def _sparse(attention: AttentionConfig, density: float, dispatch: str) -> AttentionConfig:
+def past_warmup(attention: AttentionConfig, density: float, dispatch: str) -> AttentionConfig:
+    """Ready to be sparse at this density from the first step."""
     kind = "dsv" if attention.kind == "dense" else attention.kind
     return replace(
         attention, kind=kind, density=density, dispatch=dispatch, warmup_steps=0, threshold=1e9
@@ -162,10 +163,10 @@ def _sparse(attention: AttentionConfig, density: float, dispatch: str) -> Attent
 
 
 def _time_in_turns(
-    steppers: list[_Stepper], part: str, tokens: int, density: float
+    steppers: list[Stepper], part: str, tokens: int, density: float
 ) -> Iterator[Result]:
     """The median step, plus its share of what the occasional observed step adds."""
-    times: dict[tuple[_Stepper, bool], list[float]] = {(each, False): [] for each in steppers}
+    times: dict[tuple[Stepper, bool], list[float]] = {(each, False): [] for each in steppers}
     times |= {(each, True): [] for each in steppers if each.observes}
     # Telling close times apart on a noisy host takes more steps.
     seconds = _SECONDS_OF_STEPS * (len(times) if len(steppers) == 1 else _CLOSE_RACE)
