@@ -25,7 +25,8 @@ def _cast(x: Tensor, dtype: torch.dtype) -> _Cast:
     x = x.flatten(0, -2)
     # By rows first, so that the compiler can fuse this with a norm that makes x.
     scale = amax_to_scale(x.abs().amax(1).amax(), dtype)
-    return _Cast(*cast_both_ways(x, scale, dtype), scale)
+    straight, transposed = cast_both_ways(x, scale, dtype)
+    return _Cast(straight, transposed, scale)
 
 
 class _Linear(torch.autograd.Function):
