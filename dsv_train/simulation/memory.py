@@ -39,7 +39,7 @@ _COMPILED = _Footprint(_Tensors(12, 3), _Tensors(0.5, 1), _Tensors(6, 0))
 _EAGER = _Footprint(_Tensors(19, 4), _Tensors(0, 2), _Tensors(9, 0))
 _EAGER_BF16 = _Footprint(_Tensors(28, 4), _Tensors(0, 2), _Tensors(13, 0))  # Norms save fp32.
 # Against bf16, on a GPU: a block saves its products' inputs in fp8, and its casts need room.
-_FP8_KEPT, _FP8_WORKING = 0.95, 1.2
+_FP8_KEPT, _FP8_WORKING = 0.95, 1.55
 # Counted in a compiled step on a GPU: adapters add this many gradients as wide as the MLP.
 _ADAPTER_GRADIENTS = 2
 _LAST_NORM_COPIES = 5  # In fp32. The norm after the blocks is never compiled.
