@@ -60,5 +60,7 @@ def fixed_passes(trainer: Trainer, clips: list[Batch], times_per_clip: int) -> P
 
 def mean_square(trainer: Trainer, parts: list[Tensor], count: int) -> float:
     """Over `count` passes, of which each rank has some parts. The same on all ranks."""
-    total = sum((x.square().sum() for x in parts), torch.zeros((), device=trainer.mesh.device))
+    # In float64, because the loss guard takes the difference of two nearly equal results.
+    zero = torch.zeros((), dtype=torch.float64, device=trainer.mesh.device)
+    total = sum((x.square().sum(dtype=zero.dtype) for x in parts), zero)
     return trainer.mesh.world.from_first(trainer.mesh.world.sum(total).item()) / count
