@@ -329,9 +329,14 @@ def test_calibration_writes_rates_that_load_and_can_be_refitted(tmp_path, monkey
     (tmp_path / "rates.json").unlink()
     assert calibrate("--refit") == rates
     capsys.readouterr()
+    # An hour a call, because a CPU may come near the real rates by chance.
+    slow, shipped = json.loads(SHIPPED_RATES.read_text()), tmp_path / "shipped.json"
+    slow["host"]["forward"]["calls"] = 3600
+    shipped.write_text(json.dumps(slow))
+    monkeypatch.setattr("dsv_train.parallel.planning.rates.SHIPPED_RATES", shipped)
     assert calibrate("--check", "--seed=1", complaint="held for 0 of 9") == rates
     text = capsys.readouterr().out
-    assert "of 9 unseen shares" in text and "offered" not in text and str(SHIPPED_RATES) in text
+    assert "of 9 unseen shares" in text and "offered" not in text and str(shipped) in text
     calibrate("--rounds=0", complaint="--rounds=0")
     assert calibrate("--refit") == rates
     (tmp_path / "measurements.json").write_text('{"cases": [')
