@@ -2,7 +2,7 @@
 
     python benchmarks/guard_cost.py recipe=2_7b_130k 'bench.tokens=[131072]' bench.blocks=4
 
-It takes the options of `dsv bench`, and times one step, one observed step and one check.
+It takes the options of `dsv bench`, and times steps as it does, and one check.
 """
 
 import sys
@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from dsv_train.bench.steps import Stepper, past_warmup
+from dsv_train.bench.steps import Stepper, past_warmup, time_in_turns
 from dsv_train.configs.load import load_config
 from dsv_train.configs.schema import Config
 from dsv_train.training.loss_guard import run_check
@@ -34,8 +34,9 @@ def measure(config: Config, tokens: int, density: float) -> list[str]:
     check_seconds(stepper, tokens)  # Compiles its kernels.
     check = check_seconds(stepper, tokens)
     wait = stepper.trainer.attention.stages.guard.due - stepper.trainer.step - 1
-    step, observed = (stepper.milliseconds(observed) / 1000 for observed in (False, True))
-    costs = check / wait, max(0.0, observed - step) / attention.observe_every
+    (result,) = time_in_turns([stepper], "step", tokens, density)
+    step = (result.ms - result.observing_ms) / 1000
+    costs = check / wait, result.observing_ms / 1000
     shares = [f"{cost / (step + sum(costs)):.2%}" for cost in costs]
     return [f"{tokens:,}", f"{stepper.kept:.1%}", f"{step:.2f}", f"{check:.2f}", str(wait), *shares]
 

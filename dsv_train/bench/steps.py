@@ -88,7 +88,7 @@ def time_steps(config: Config, tokens: int, device: torch.device) -> Iterator[Re
     def alone(attention: AttentionConfig, density: float, trainer: TrainerConfig) -> Result:
         stepper = Stepper(replace(config, attention=attention, trainer=trainer), tokens, device)
         peak_memory(stepper.trainer)
-        (result,) = _time_in_turns([stepper], "step", tokens, density)
+        (result,) = time_in_turns([stepper], "step", tokens, density)
         peak = peak_memory(stepper.trainer) / 1e9 if device.type == "cuda" else None
         return replace(result, memory_gb=peak, recompute=stepper.recompute)
 
@@ -128,7 +128,7 @@ def time_dispatch(config: Config, tokens: int, device: torch.device) -> Iterator
     dense = Stepper(replace(config, attention=_DENSE), tokens, device)
     for density in config.bench.densities:
         auto = replace(config, attention=past_warmup(config.attention, density, "auto"))
-        yield from _time_in_turns([dense, Stepper(auto, tokens, device)], "auto", tokens, density)
+        yield from time_in_turns([dense, Stepper(auto, tokens, device)], "auto", tokens, density)
 
 
 def time_sampling(config: Config, tokens: int, device: torch.device) -> Iterator[Result]:
@@ -162,7 +162,7 @@ def past_warmup(attention: AttentionConfig, density: float, dispatch: str) -> At
     )
 
 
-def _time_in_turns(
+def time_in_turns(
     steppers: list[Stepper], part: str, tokens: int, density: float
 ) -> Iterator[Result]:
     """The median step, plus its share of what the occasional observed step adds."""
