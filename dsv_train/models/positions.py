@@ -19,7 +19,7 @@ class LearnedPositions(nn.Module):
         self.tables = nn.Parameter(torch.empty(3, max_positions, width))
 
     def forward(self, layout: TokenLayout) -> Tensor:
-        """[S, width]. A matrix product is several times as fast as lookups, in both passes."""
+        """[S, width]. A matrix product, so that the backward pass needs no scatter."""
         rows = self.tables[:, : max(layout.grid)]
         places = torch.arange(rows.shape[1], device=rows.device)
         chosen = (layout.positions[:, :, None] == places).to(rows.dtype)
