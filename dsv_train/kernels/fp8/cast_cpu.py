@@ -4,9 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dsv_train.kernels.fp8.cast import SUMMED_ROWS
 
-def cast(x: Tensor, scale: Tensor, straight: Tensor, transposed: Tensor) -> None:
+
+def cast(x: Tensor, scale: Tensor, straight: Tensor, transposed: Tensor, sums: Tensor) -> None:
     largest = torch.finfo(straight.dtype).max
     scaled = (x.float() * scale).clamp(-largest, largest)
     straight.copy_(scaled)
     transposed.copy_(F.pad(scaled.T, (0, transposed.shape[1] - len(x))))
+    if len(sums):
+        runs = F.pad(x.float(), (0, 0, 0, -len(x) % SUMMED_ROWS)).unflatten(0, (-1, SUMMED_ROWS))
+        sums.copy_(runs.sum(1))

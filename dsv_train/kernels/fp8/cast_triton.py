@@ -4,16 +4,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsv_train.kernels.fp8.cast import SUMMED_ROWS
 from dsv_train.kernels.selection import count_runs
 
-_ROWS, _COLUMNS, _WARPS = 128, 64, 4
+_COLUMNS, _WARPS = 64, 4
 
 
-def cast(x: Tensor, scale: Tensor, straight: Tensor, transposed: Tensor) -> None:
+def cast(x: Tensor, scale: Tensor, straight: Tensor, transposed: Tensor, sums: Tensor) -> None:
     rows, columns = x.shape
-    _cast_kernel[(count_runs(rows, _ROWS) * count_runs(columns, _COLUMNS),)](
-        *(x, scale, straight, transposed, rows, transposed.shape[1], columns),
-        ROWS=_ROWS,
+    _cast_kernel[(count_runs(rows, SUMMED_ROWS) * count_runs(columns, _COLUMNS),)](
+        *(x, scale, straight, transposed, sums if sums.shape[0] else None),
+        *(rows, transposed.shape[1], columns),
+        ROWS=SUMMED_ROWS,
         COLUMNS=_COLUMNS,
         num_warps=_WARPS,
     )
@@ -25,6 +27,7 @@ def _cast_kernel(
     scale_ptr: tl.tensor,
     straight_ptr: tl.tensor,
     transposed_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
     height: tl.tensor,
     padded: tl.tensor,
     width: tl.tensor,
@@ -36,6 +39,9 @@ def _cast_kernel(
     columns = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     places, inside = rows.to(tl.int64) * width + columns, (rows < height) & (columns < width)
     x = tl.load(x_ptr + places, mask=inside, other=0.0).to(tl.float32)
+    if sums_ptr is not None:
+        sums_ptr += (tl.program_id(0) // across).to(tl.int64) * width
+        tl.store(sums_ptr + columns, tl.sum(x, 0, keep_dims=True), mask=columns < width)
     x = (x * tl.load(scale_ptr)).to(straight_ptr.dtype.element_ty)
     tl.store(straight_ptr + places, x, mask=inside)
     places = columns.to(tl.int64) * padded + rows

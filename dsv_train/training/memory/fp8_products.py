@@ -18,15 +18,16 @@ from dsv_train.kernels.fp8.cast import TILE, cast_both_ways
 class _Cast(NamedTuple):
     straight: Tensor
     transposed: Tensor
+    sums: Tensor
     scale: Tensor
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> _Cast:
+def _cast(x: Tensor, dtype: torch.dtype, summed: bool = False) -> _Cast:
     x = x.flatten(0, -2)
     # By rows first, so that the compiler can fuse this with a norm that makes x.
     scale = amax_to_scale(x.abs().amax(1).amax(), dtype)
-    straight, transposed = cast_both_ways(x, scale, dtype)
-    return _Cast(straight, transposed, scale)
+    straight, transposed, sums = cast_both_ways(x, scale, dtype, summed)
+    return _Cast(straight, transposed, sums, scale)
 
 
 class _Linear(torch.autograd.Function):
@@ -42,7 +43,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, x_scale, weight, weight_scale = ctx.saved_tensors
-        straight, transposed, scale = _cast(grad, torch.float8_e5m2)
+        straight, transposed, sums, scale = _cast(grad, torch.float8_e5m2, ctx.needs_input_grad[2])
         dx = d_weight = d_bias = None
         if ctx.needs_input_grad[0]:
             dx = addmm_float8_unwrapped(straight, scale, weight.T, weight_scale, grad.dtype)
@@ -50,7 +51,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             d_weight = addmm_float8_unwrapped(transposed, scale, x.T, x_scale, grad.dtype)
         if ctx.needs_input_grad[2]:
-            d_bias = grad.flatten(0, -2).sum(0)
+            d_bias = sums.sum(0).to(grad.dtype)
         return dx, d_weight, d_bias
 
 
