@@ -13,10 +13,12 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from dsv_train.configs.load import load_config
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
-from dsv_train.parallel.planning.cost import Demand, plan_imbalance
+from dsv_train.parallel.planning.cost import Demand, Job, plan_imbalance, rank_work
 from dsv_train.parallel.planning.solver import solve
 from dsv_train.parallel.rank_plan import Plan
 from dsv_train.simulation.layout_search import forecast, with_layout
@@ -30,14 +32,11 @@ MODELS = {"2.7B": "moviegen_2_7b", "30B": "moviegen_30b"}
 
 def compare(config: Config, tokens: int, gpus: int, profile: Profile) -> list[str]:
     """The table's cells, for one clip on all the GPUs."""
-    for recompute in ("keep_attention", "all"):
-        scenario = Scenario(with_layout(config, gpus, 1, recompute), Clips(tokens), gpus)
-        ours = forecast(scenario, profile)
-        if ours.fits:
-            break
-    else:
-        return ["does not fit", f"{ours.memory.total / 1e9:.0f}", *[""] * 9]
+    ours = forecast(Scenario(with_layout(config, gpus, 1, "auto"), Clips(tokens), gpus), profile)
+    if not ours.fits:
+        return ["does not fit", f"{ours.memory.total / 1e9:.0f}", *[""] * 10]
 
+    scenario = ours.scenario
     job, heads, blocks = scenario.job, config.model.heads, config.model.blocks
     head_ranks = math.gcd(heads, gpus)
     owners = tuple(head * head_ranks // heads for head in range(heads))
@@ -51,8 +50,18 @@ def compare(config: Config, tokens: int, gpus: int, profile: Profile) -> list[st
         *(step_time(scenario, *x).total for x in (gathering, *compared)),
     ]
     imbalances = [fmean(map(partial(plan_imbalance, job), *each)) for each in compared]
-    figures = *times, times[0] / times[-1], *imbalances
-    return [f"`{recompute}`", f"{ours.memory.total / 1e9:.0f}", *(f"{x:.2f}" for x in figures)]
+    slowest = fmean(map(partial(slowest_over_mean, job), ours.demands, ours.plans))
+    figures = *times, times[0] / times[-1], *imbalances, slowest
+    memory = f"{ours.memory.total / 1e9:.0f}"
+    return [f"`{scenario.settled}`", memory, *(f"{x:.2f}" for x in figures)]
+
+
+def slowest_over_mean(job: Job, demand: Demand, plan: Plan) -> float:
+    """Of the time that the ranks' GPUs compute, without any transfer or wait."""
+    rates = np.add(job.rates.forward, job.rates.backward)
+    ranks = (plan.rank_at(head_rank, 0) for head_rank in range(plan.head_ranks))
+    seconds = [float(np.dot(rank_work(job, demand, plan, rank), rates)) for rank in ranks]
+    return max(seconds) / fmean(seconds)
 
 
 def open_profile(path: Path) -> Profile:
@@ -91,7 +100,7 @@ def main(source: str, *overrides: str) -> None:
     )
     titles = ["Model", "Tokens", "GPUs", "Recompute", "GB per GPU", "Dense", "Full gather"]
     titles += ["Even heads", "Whole heads", "Our plan", "Dense / ours"]
-    titles += ["Imbalance: even", "Imbalance: whole", "Imbalance: ours"]
+    titles += ["Imbalance: even", "Imbalance: whole", "Imbalance: ours", "Slowest / mean"]
     for row in (titles, ["---"] * len(titles), *rows):
         print(f"| {' | '.join(row)} |")
 

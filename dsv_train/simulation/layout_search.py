@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from statistics import mode
 
 from dsv_train.configs.schema import Config
 from dsv_train.configs.training_config import RECOMPUTE_MODES
@@ -44,6 +45,7 @@ class Forecast:
 
 
 def forecast(scenario: Scenario, profile: Profile) -> Forecast:
+    scenario = replace(scenario, settled=mode(recompute_modes(scenario)))
     config, job = scenario.config, scenario.job
     dense = [Demand()] * config.model.blocks
     demands = profile.demands(config, job.tokens)

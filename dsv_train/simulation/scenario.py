@@ -85,6 +85,7 @@ class Scenario:
     config: Config
     clips: Clips
     gpus: int
+    settled: str | None = None  # What trainer.recompute=auto chose for the most blocks.
 
     @property
     def clips_per_rank(self) -> int:
@@ -103,7 +104,8 @@ class Scenario:
     def job(self) -> Job:
         config, trainer = self.config, self.config.trainer
         clips = min(trainer.micro_batch, self.clips_per_rank)
-        passes = Passes(clips, 4 if trainer.precision == "fp32" else 2, trainer.recompute)
+        itemsize = 4 if trainer.precision == "fp32" else 2
+        passes = Passes(clips, itemsize, self.settled or trainer.recompute)
         network = assumed_network(config.parallel, config.plan.gpus_per_node)
         return describe_job(
             config.parallel, config.model, config.attention, network, passes, self.clips.tokens
@@ -154,7 +156,7 @@ class Scenario:
             return usual
         # The rest of the memory is given away, so a later plan must not be able to claim it.
         least = least_memory(self.job, self.widest_demand, parallel.head_ranks)
-        return min(usual, _ROOM_TO_REBALANCE * least)
+        return max(1.01 * least, min(usual, _ROOM_TO_REBALANCE * least))
 
     def solve(self, demands: list[Demand]) -> list[Plan]:
         """Each block's plan, as the trainer would make it. Equal demands are solved once."""

@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 from dataclasses import dataclass
+from statistics import mode
 
 import torch
 
@@ -70,11 +71,11 @@ def build_runner(
     held = config.model.blocks if backward and config.trainer.recompute != "all" else 1
     replayed = backward and config.trainer.cuda_graphs
     limits = _agreed_limits(config, mesh, lengths, dtype, held, replayed)
-    passes = Passes(_clips_in_a_pass(config, mesh), dtype.itemsize, config.trainer.recompute)
     parallel, clips = config.parallel, Clips(lengths[-1], data.latent_channels, data.text_dim)
     check_host_memory(config, clips, mesh.world.size)
     if recompute is None:
         recompute, parallel = settle_recompute(config, mesh, clips)
+    passes = Passes(_clips_in_a_pass(config, mesh), dtype.itemsize, mode(recompute))
     attention = AttentionController(
         config.attention, config.model, parallel, mesh, limits, config.run.seed, passes
     )

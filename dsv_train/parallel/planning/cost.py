@@ -25,7 +25,7 @@ class Passes:
 
     clips: int = 1
     itemsize: int = 2
-    recompute: str = "keep_attention"
+    recompute: str = "keep_attention"  # If the blocks differ, that of the most.
 
     @property
     def forwards(self) -> int:
