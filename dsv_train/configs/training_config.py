@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from dsv_train.config_section import Section, one_of, ranged
 from dsv_train.errors import UserError, check_choice
 
-RECOMPUTE_MODES = ("none", "keep_attention", "all")  # Of one block, from the fastest.
+# Of one block, from the fastest.
+RECOMPUTE_MODES = ("none", "keep_outputs", "keep_attention", "all")
 # The default shifts. The layout of a clip in pixels is settled only at very high noise.
 PIXEL_SHIFT, LATENT_SHIFT = 12.0, 1.0
 

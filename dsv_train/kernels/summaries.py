@@ -144,3 +144,6 @@ def _differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
 _summarise.register_fake(_empty_outputs)
 _backward.register_fake(_empty_grads)
 _summarise.register_autograd(_differentiate, setup_context=_save_for_backward)
+
+# For a selective checkpointing policy, which can keep this operator's outputs.
+SUMMARISE_OP = torch.ops.dsv_train.summarise.default

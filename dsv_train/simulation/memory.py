@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections import Counter
 from typing import NamedTuple
 
+from dsv_train.configs.training_config import RECOMPUTE_MODES
+from dsv_train.kernels.summaries import SUMMARIES_PER_TILE
 from dsv_train.parallel.parallel_config import divisors
 from dsv_train.parallel.planning.cost import Demand, Memory, rank_memory
 from dsv_train.parallel.planning.solver import least_memory
@@ -80,18 +82,15 @@ def recompute_modes(scenario: Scenario) -> list[str]:
     attention = [_largest_attention(scenario)] * blocks
 
     def modes(level: int) -> list[str]:
-        """Attention costs most to recompute, so all blocks keep it before any keeps more."""
-        whole, nothing = max(0, level - blocks), max(0, blocks - level)
-        return (
-            ["all"] * nothing + ["keep_attention"] * (blocks - whole - nothing) + ["none"] * whole
-        )
+        """Each mode saves less time for a byte than the last, which all blocks take first."""
+        return [RECOMPUTE_MODES[-1 - (level + block) // blocks] for block in range(blocks)]
 
     def overflows(level: int) -> bool:
         peak = _peak(scenario, attention, modes(level))
         needed = peak.state + _AUTO_MARGIN * (peak.kept + peak.working)
         return needed > USABLE_MEMORY * config.plan.memory_gb * 1e9
 
-    highest = blocks if config.trainer.offload_activations else 2 * blocks
+    highest = blocks * (1 if config.trainer.offload_activations else len(RECOMPUTE_MODES) - 1)
     return modes(bisect_left(range(1, highest + 1), True, key=overflows))
 
 
@@ -104,9 +103,14 @@ def describe_modes(modes: list[str]) -> str:
 
 
 def kept_by_block(scenario: Scenario, attention: Memory, mode: str) -> float:
-    """By a block that is recomputed: its input, and perhaps attention's results."""
-    wide = scenario.rows * scenario.config.model.width * scenario.job.passes.itemsize
-    return wide + attention.results * (mode == "keep_attention")
+    """By a block that is recomputed: its input, and the results that its mode keeps."""
+    job = scenario.job
+    wide = scenario.rows * scenario.config.model.width * job.passes.itemsize
+    if mode != "keep_outputs":
+        return wide + attention.results * (mode == "keep_attention")
+    # Against attention's output: the summaries of the keys and the values, and each key's side.
+    summaries = 2 * SUMMARIES_PER_TILE / job.tile_size + 4 / (job.head_size * job.passes.itemsize)
+    return 2 * wide + attention.results * (1 + job.summaries * summaries)
 
 
 def frozen_block_bytes(scenario: Scenario) -> float:

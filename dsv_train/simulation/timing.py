@@ -38,8 +38,9 @@ class StepTime(NamedTuple):
 
 def step_time(scenario: Scenario, demands: list[Demand], plans: list[Plan]) -> StepTime:
     job, once, traffic = scenario.job, _layer_seconds(scenario), _fsdp_seconds(scenario)
+    model = scenario.config.model
     # A backward pass costs about two forward passes, or one where the weights are frozen.
-    backward = 1 if scenario.config.model.lora_rank else 2
+    backward = 1 if model.lora_rank else 2
     # The first block's weights and its gradients have nothing to hide behind.
     attention, layers, exposed, forward = 0.0, 0.0, traffic, 0.0
     modes, offloaded = recompute_modes(scenario), offloaded_bytes(scenario, demands, plans)
@@ -47,6 +48,8 @@ def step_time(scenario: Scenario, demands: list[Demand], plans: list[Plan]) -> S
         passes = replace(job.passes, recompute=mode)
         attending = plan_seconds(replace(job, passes=passes), demand, plan)
         computing = attending + once * (passes.forwards + backward)
+        if mode == "keep_outputs":
+            computing -= _product_seconds(scenario, 2 * model.mlp_size * model.width)
         ahead = attending / (3 + (mode == "all")) + once
         # In the forward pass weights arrive while activations leave. Then both arrive.
         late_forward = max(0, max(moved) / HOST_LINK_BYTES - ahead)
@@ -92,8 +95,12 @@ def _layer_seconds(scenario: Scenario) -> float:
         flops = 4 * width * (2 * width + config.model.mlp_size + 2 * config.data.text_tokens)
     moved = (_WIDE_TRIPS * width + _MLP_TRIPS * config.model.mlp_size) * job.passes.itemsize
     moved *= 1 if config.trainer.compile else _EAGER_FACTOR
-    per_flop = job.rates.matmul_flop / (_FP8_SPEED if config.trainer.precision == "fp8" else 1)
-    return scenario.rows * (flops * per_flop + moved * job.rates.copied_byte)
+    return _product_seconds(scenario, flops) + scenario.rows * moved * job.rates.copied_byte
+
+
+def _product_seconds(scenario: Scenario, flops_per_token: float) -> float:
+    speed = _FP8_SPEED if scenario.config.trainer.precision == "fp8" else 1
+    return scenario.rows * flops_per_token * scenario.job.rates.matmul_flop / speed
 
 
 def _fsdp_seconds(scenario: Scenario) -> float:

@@ -6,15 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
 
-from dsv_train.attention.block_attention import DENSE_OPS, SPARSE_OPS
 from dsv_train.configs.training_config import TrainerConfig
-from dsv_train.training.memory.activation_offload import ActivationOffload, Keeps
+from dsv_train.training.memory.activation_offload import ActivationOffload
+from dsv_train.training.memory.recomputation import recomputed
 
 # Two stages, training and validation, and a few more while dynamo learns which sizes vary.
 _GRAPHS_PER_SHAPE = 16
@@ -45,14 +40,9 @@ def wrap_blocks(
         if config.compile:
             forward = torch.compile(forward, options=_INDUCTOR_OPTIONS)
         if offload is not None:
-            keeps = _is_attention if mode == "keep_attention" else None
-            forward = partial(_offloaded, offload, index, forward, keeps)
+            forward = partial(_offloaded, offload, index, forward, mode)
         elif mode != "none":
-            # Blocks draw no random numbers, so there is no generator state to restore.
-            forward = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
-            if mode == "keep_attention":
-                contexts = partial(create_selective_checkpoint_contexts, _keep_attention)
-                forward = partial(forward, context_fn=contexts)
+            forward = partial(recomputed, forward, mode)
         block.forward = forward
 
 
@@ -67,28 +57,10 @@ def before_backward(outputs: Tensor | tuple[Tensor, ...], call: Callable[[], Non
 
 
 def _offloaded(
-    offload: ActivationOffload,
-    block: int,
-    forward: Callable[..., Any],
-    keeps: Keeps | None,
-    *args: Any,
+    offload: ActivationOffload, block: int, forward: Callable[..., Any], mode: str, *args: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args)
-    outputs, fetch = offload.run(block, forward, keeps, *args)
+    outputs, fetch = offload.run(block, forward, mode, *args)
     before_backward(outputs, fetch)
     return outputs
-
-
-def _keep_attention(_context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    keep = _is_attention(op, *args, **kwargs)
-    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
-
-
-def _is_attention(op: Any, *args: Any, **kwargs: Any) -> bool:
-    return op in SPARSE_OPS or (op in DENSE_OPS and not _is_text_attention(*args, *kwargs.values()))
-
-
-def _is_text_attention(q: Tensor, k: Tensor, _v: Tensor, *others: Any) -> bool:
-    """Cross-attention is cheap to repeat. It has a mask, or fewer keys than queries."""
-    return any(isinstance(x, Tensor) for x in others) or k.shape[2] < q.shape[2]

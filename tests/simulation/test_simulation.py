@@ -29,7 +29,7 @@ from dsv_train.parallel.planning.rates import SHIPPED_RATES, Launches, Rates, Wo
 from dsv_train.parallel.planning.solver import solve
 from dsv_train.parallel.rank_plan import Plan
 from dsv_train.simulation.fitting import Timed, fit_costs, fit_gpu, fit_host
-from dsv_train.simulation.layout_search import forecast
+from dsv_train.simulation.layout_search import forecast, with_layout
 from dsv_train.simulation.profile import Profile
 from dsv_train.simulation.replay import random_selector, replay
 from dsv_train.simulation.scenario import Clips, Scenario, find_clips
@@ -248,7 +248,7 @@ SHAPED_LIKE_LARGE = [
 ]
 
 
-@pytest.mark.parametrize("recompute", ["none", "keep_attention", "all"])
+@pytest.mark.parametrize("recompute", ["none", "keep_outputs", "keep_attention", "all"])
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_predicted_memory_is_close_to_a_real_step(recompute, compiled):
     overrides = [f"trainer.recompute={recompute}", f"trainer.compile={compiled}", "model.blocks=3"]
@@ -357,3 +357,13 @@ def test_the_total_is_the_sum_of_the_steps(warm_up, plan):
     frozen = gpu_hours(plan(*keys, "trainer.frozen_warmup=true"))[0] * 3600 / 16
     passes = 8 * int(re.search(r"parallel\.context=(\d+)", text)[1]) / 16
     assert frozen == pytest.approx(seconds[0] - warm_up * dense * (1 - 1 / 3 / passes), rel=0.05)
+
+
+def test_auto_is_planned_as_the_mode_that_it_chooses():
+    config = load_config(["model=moviegen_2_7b", "trainer.global_batch=1"])
+    profile = Profile.of_run(json.loads((BENCHMARKS / "study_profile.json").read_text()))
+    auto, none, kept = (
+        forecast(Scenario(with_layout(config, 128, 1, mode), Clips(2**18), 128), profile)
+        for mode in ("auto", "none", "keep_attention")
+    )
+    assert auto.plans == none.plans != kept.plans

@@ -47,7 +47,9 @@ def test_accumulation_changes_nothing_but_rounding():
         assert rows(micro_batch) == [pytest.approx(row, rel=1e-4) for row in whole]
 
 
-@pytest.mark.parametrize("recompute, runs", [("all", 2), ("keep_attention", 1)])
+@pytest.mark.parametrize(
+    "recompute, runs", [("all", 2), ("keep_attention", 1), ("keep_outputs", 1)]
+)
 def test_checkpointing_changes_nothing_and_observes_once(recompute, runs, monkeypatch):
     plain = small_trainer(*SPARSE)
     expected = take_steps(plain, 2)

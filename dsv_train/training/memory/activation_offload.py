@@ -1,19 +1,14 @@
 """Activation checkpointing that keeps each block's input and attention output in host memory."""
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint
 
+from dsv_train.training.memory.recomputation import recomputed
 from dsv_train.training.memory.transfers import CopyStream, HostCopy
-
-Keeps = Callable[..., bool]  # Of an operator and its arguments: whether its results are kept.
 
 
 class ActivationOffload:
@@ -28,7 +23,7 @@ class ActivationOffload:
         self._previous: _Stash | None = None
 
     def run(
-        self, block: int, forward: Callable[..., Any], keeps: Keeps | None, *args: Any
+        self, block: int, forward: Callable[..., Any], mode: str, *args: Any
     ) -> tuple[Any, Callable[[], None]]:
         """Returns the block's outputs, and what to call when its backward pass begins."""
         if block == 0:
@@ -37,16 +32,13 @@ class ActivationOffload:
             self._previous = None
         previous, stash = self._previous, _Stash(self._stream)
         # The other arguments are small, or shared by all blocks.
-        tokens, kept = args[0].data_ptr(), deque[Any]()
+        tokens = args[0].data_ptr()
 
         def pack(x: Tensor) -> Callable[[], Tensor]:
             return stash.add(x).take if x.data_ptr() == tokens else x.detach
 
-        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-        if keeps is not None:
-            options["context_fn"] = lambda: (_Keep(keeps, kept, stash), _Replay(keeps, kept))
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
-            outputs = checkpoint(forward, *args, **options)
+            outputs = recomputed(forward, mode, *args, store=lambda x: stash.add(x).take)
 
         if previous is not None:
             previous.release()
@@ -121,38 +113,3 @@ class _Stash:
             if saved.host is not None:
                 saved.arrival = self._stream.start(saved.host.filling(saved.allocate()))
                 saved.host = None
-
-
-class _Keep(TorchDispatchMode):
-    """Puts the results of some operators into the stash, in the first forward pass."""
-
-    def __init__(self, keeps: Keeps, kept: deque[Any], stash: _Stash) -> None:
-        super().__init__()
-        self._keeps, self._kept, self._stash = keeps, kept, stash
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Or a compiled block would run eagerly.
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        results = op(*args, **kwargs or {})
-        if self._keeps(op, *args, **kwargs or {}):
-            self._kept.append(tree_map_only(Tensor, self._stash.add, results))
-        return results
-
-
-class _Replay(TorchDispatchMode):
-    """Returns them in the same order, when the forward pass is repeated."""
-
-    def __init__(self, keeps: Keeps, kept: deque[Any]) -> None:
-        super().__init__()
-        self._keeps, self._kept = keeps, kept
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._keeps(op, *args, **kwargs or {}):
-            return tree_map_only(_Saved, _Saved.take, self._kept.popleft())
-        return op(*args, **kwargs or {})

@@ -101,7 +101,7 @@ def _remedies(config: Config, mesh: Mesh) -> Iterator[str]:
         yield "trainer.cuda_graphs=false: frees the graphs' own copy of the activations"
     if clips > 1:
         yield f"trainer.micro_batch={clips // 2}: the same step in more passes"
-    if trainer.recompute in ("none", "auto"):
+    if trainer.recompute in ("none", "keep_outputs", "auto"):
         yield "trainer.recompute=keep_attention: repeats all but attention in the backward pass"
     if config.model.lora_rank and not trainer.offload_weights:
         yield "trainer.offload_weights=true: keeps the frozen blocks in host memory"

@@ -21,7 +21,7 @@ def auto_trainer(megabytes, *overrides, shapes=(SHORT, LONG)):
 
 def test_the_longest_clips_fit_and_use_most_of_the_memory():
     trainer = auto_trainer(75)
-    assert set(trainer.recompute) == {"keep_attention", "none"}
+    assert set(trainer.recompute) == {"keep_outputs", "none"}
     peak = peak_of(trainer, RandomData((LONG,)))
     assert 0.6 * 75e6 < peak < USABLE_MEMORY * 75e6
     assert set(auto_trainer(75, shapes=(SHORT,)).recompute) == {"none"}
@@ -34,9 +34,9 @@ def test_the_log_does_not_read_as_if_nothing_were_chosen():
 
 
 def test_blocks_that_recompute_differently_give_the_same_results():
-    keys, data = [*small_runs.SPARSE_FROM_STEP_2, "model.blocks=3"], small_runs.DATA
+    keys, data = [*small_runs.SPARSE_FROM_STEP_2, "model.blocks=4"], small_runs.DATA
     mixed, plain = small_trainer(*keys), small_trainer(*keys)
-    modes = ["all", "keep_attention", "none"]
+    modes = ["all", "keep_attention", "keep_outputs", "none"]
     wrap_blocks(mixed.model.blocks, mixed.config.trainer, 1, modes, mixed.mesh.device)
     assert_same(results_of(mixed, 1, data), results_of(plain, 1, data))
 
@@ -66,5 +66,15 @@ def test_a_capped_gpu_is_not_overrun():
         small_runs.take_steps(trainer, 3, data)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert set(trainer.recompute) == {"keep_attention", "none"}
+    assert set(trainer.recompute) == {"keep_outputs", "none"}
     assert torch.cuda.max_memory_allocated() > 0.5 * cap
+
+
+def planned_passes():
+    trainers = (auto_trainer(megabytes, "parallel.context=2") for megabytes in (1, 1000))
+    return [trainer.attention.planning.passes.recompute for trainer in trainers]
+
+
+@pytest.mark.slow
+def test_the_planner_counts_the_passes_that_auto_chose():
+    assert run_on_ranks(2, planned_passes) == [["all", "none"]] * 2
