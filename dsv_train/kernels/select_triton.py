@@ -14,7 +14,7 @@ from dsv_train.kernels.top_tiles import keep_best_keys, keep_best_tiles
 
 _SCRATCH_ELEMENTS = 1 << 26  # Groups are scored in chunks whose log-sums fit in this many floats.
 _TILES_PER_PROGRAM = 32
-_PROBE_ROWS = 128
+_PROBE_ROWS = 64
 _PIECE_BYTES = 2**16  # A larger tile of keys is scored in pieces, to fit in shared memory.
 
 
@@ -52,7 +52,8 @@ def select(
     # The library scores whole heads. Small blocks would read all those keys four times as often.
     is_whole_head = keys.element_size() == 2 and tile_size == 64 and 32 < rank <= 128
     is_light = tile_bytes <= 4096 or is_whole_head
-    block_groups = max(1, (_PROBE_ROWS if is_light else 32) // block_probes)
+    probe_rows = _PROBE_ROWS * (1 + is_whole_head) if is_light else 32
+    block_groups = max(1, probe_rows // block_probes)
     blocks_per_head = count_runs(num_groups, block_groups)
     num_blocks = batch * heads * blocks_per_head
     step = min(num_blocks, max(1, _SCRATCH_ELEMENTS // (block_groups * num_tiles * block_probes)))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsv_train.kernels import settings
 from dsv_train.kernels.attention_triton import aligned, check_supported
 from dsv_train.kernels.row_access import (
     block_for,
@@ -15,12 +16,11 @@ from dsv_train.kernels.row_access import (
     view,
 )
 from dsv_train.kernels.selection import count_runs
-from dsv_train.kernels.settings import Setting
 from dsv_train.kernels.summaries import Summaries
 from dsv_train.kernels.summarising.split_triton import split_tiles
 
 _PROGRAMS = 264  # Two for each of an H100's multiprocessors.
-_BACKWARD = Setting(64, 128, 4, 2)  # Its rows and columns.
+_ROWS, _BACKWARD_COLUMNS = 64, 128
 _SIZES = ["heads", "length"]
 
 
@@ -30,9 +30,15 @@ def strip_for(x: Tensor) -> int:
     return min(64 if light else 32, block_for(x.shape[3]))
 
 
-def _stages_for(x: Tensor, tuned: int) -> int:
+def _is_one_strip(x: Tensor, tile_size: int) -> bool:
+    """Hopper's shared memory holds a whole matrix for heads of 128, which then are read once."""
+    fits = x.dtype == torch.bfloat16 and block_for(x.shape[3]) == 128 and tile_size % _ROWS == 0
+    return fits and settings.is_hopper(x.device)
+
+
+def _stages(x: Tensor) -> int:
     """A second stage of float32 blocks would not fit a small GPU's shared memory."""
-    return 1 if x.dtype == torch.float32 else tuned
+    return 1 if x.dtype == torch.float32 else 2
 
 
 def count_splits(programs: int, steps: int) -> int:
@@ -55,7 +61,7 @@ def sum_products(
     into: Tensor,
     factor: float = 1.0,
     means: Tensor | None = None,
-    tile_size: int = 1,
+    tile_size: int = _ROWS,
 ) -> None:
     """Fill `into` [B, H, D, 2 D] with factor * x^T [x y].
 
@@ -64,8 +70,8 @@ def sum_products(
         keys' sides [B, H, S], and the left operand also loses what they explain.
     """
     batch, heads, length, size = x.shape
-    strip = strip_for(x)
-    strips, rows = count_runs(size, strip), max(32, strip)
+    strip, stages = (128, 3) if _is_one_strip(x, tile_size) else (strip_for(x), _stages(x))
+    strips, rows = count_runs(size, strip), min(_ROWS, max(32, strip))
     splits = count_splits(batch * heads * strips, count_runs(length, rows))
     parts = x.new_empty(splits, *into.shape, dtype=torch.float32)
     _products_kernel[(batch * heads, strips, splits)](
@@ -82,7 +88,7 @@ def sum_products(
         STRIP=strip,
         ROWS=rows,
         num_warps=8 if size > 64 else 4,
-        num_stages=_stages_for(x, 2),
+        num_stages=stages,
     )
     into.copy_(parts.sum(0))
 
@@ -99,8 +105,8 @@ def backward(
     """Fill `dk` and `dv`. split: the forward pass's means and sides."""
     k, v, (means, sides) = aligned(k), aligned(v), split
     batch, heads, length, size = k.shape
-    rows, columns = _BACKWARD.queries, min(_BACKWARD.keys, block_for(size))
-    blocks = batch * heads * count_runs(length, rows) * count_runs(size, columns)
+    whole, columns = _is_one_strip(k, tile_size), min(_BACKWARD_COLUMNS, block_for(size))
+    blocks = batch * heads * count_runs(length, _ROWS) * count_runs(size, columns)
     _backward_kernel[(blocks,)](
         *map(view, (k, v, means, grads.means, grads.moments, dk, dv)),
         sides,
@@ -109,11 +115,11 @@ def backward(
         length,
         TILE=tile_size,
         HEAD=size,
-        STRIP=min(32, strip_for(k)),
+        STRIP=128 if whole else min(32, strip_for(k)),
         COLUMNS=columns,
-        ROWS=rows,
-        num_warps=_BACKWARD.warps,
-        num_stages=_stages_for(k, _BACKWARD.stages),
+        ROWS=_ROWS,
+        num_warps=4,
+        num_stages=1 if whole else _stages(k),
     )
 
 
