@@ -13,13 +13,9 @@ from dsv_train.training.memory.recomputation import recomputed
 
 # Two stages, training and validation, and a few more while dynamo learns which sizes vary.
 _GRAPHS_PER_SHAPE = 16
-_INDUCTOR_OPTIONS: dict[str, Any] = {
-    # On a GPU, this fusion never writes a sum that is part of a concatenation. The gradient of a
-    # block's modulation is one, and would hold stale memory (pytorch/pytorch#193061).
-    "triton.mix_order_reduction": False,
-    # The norms and activations then take about an eighth less time, for some seconds of compiling.
-    "max_autotune_pointwise": True,
-}
+# On a GPU, this fusion never writes a sum that is part of a concatenation. The gradient of a
+# block's modulation is one, and would hold stale memory (pytorch/pytorch#193061).
+_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def wrap_blocks(
