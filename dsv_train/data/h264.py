@@ -24,7 +24,8 @@ def write_video(
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         for number, pixels in enumerate(frames):
             if number == 0:
-                stream.height, stream.width, stream.pix_fmt = *pixels.shape[:2], "yuv420p"
+                codec = stream.codec_context
+                codec.height, codec.width, codec.pix_fmt = *pixels.shape[:2], "yuv420p"
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             container.mux(stream.encode(reformatter.reformat(frame, format="yuv420p")))
         container.mux(stream.encode())

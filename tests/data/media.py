@@ -58,8 +58,8 @@ def write_video(
         options = {"crf": "8", "preset": "ultrafast"} if codec == "libx264" else {}
     with av.open(str(path), "w", options=mux_options or {}) as container:
         stream = container.add_stream(codec, Fraction(fps), {"threads": "1", **options})
-        stream.height, stream.width, _ = frames[0].shape
-        stream.pix_fmt = pix_fmt
+        stream.codec_context.height, stream.codec_context.width, _ = frames[0].shape
+        stream.codec_context.pix_fmt = pix_fmt
         if setup:
             setup(stream)
         for number, pixels in enumerate(frames):

@@ -32,8 +32,11 @@ Stamped = tuple[int | None, Any]  # A presentation timestamp and its frame.
 def open_container(file: IO[bytes]) -> Any:
     import av
 
+    # PyAV 18, the last for Python 3.11, must be told to accept tags that are not UTF-8.
+    old = int(av.__version__.partition(".")[0]) < 19
+    tags: dict[str, Any] = {"metadata_errors": "replace"} if old else {}
     # A playlist saved under a video's name must not make FFmpeg open other addresses.
-    return av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="replace")
+    return av.open(file, "r", options={"protocol_whitelist": "none"}, **tags)
 
 
 class VideoStream:

@@ -56,6 +56,17 @@ def test_every_frame_comes_once_and_in_order(tmp_path, name, codec, pix_fmt, opt
     assert numbers(read_video(path, fps=10).frames) == list(range(0, 30, 3))
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+def test_a_title_in_a_legacy_code_page_does_not_matter(tmp_path, name):
+    def entitle(stream):
+        stream.metadata["title"] = "cafe title"
+
+    path = write_video(tmp_path / name, counter(3, 64, 64), setup=entitle)
+    assert b"cafe title" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafe title", "café title".encode("cp1252")))
+    assert numbers(read_video(path).frames) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("degrees", [90, 180, 270])
 def test_rotation_is_applied(tmp_path, degrees):
     def rotate(stream):
