@@ -21,7 +21,7 @@ from dsv_train.kernels.summaries import SUMMARISE_OP
 Store = Callable[[Tensor], Callable[[], Tensor]]
 
 _aten = torch.ops.aten
-_PLACE_OF_WEIGHT = {_aten.mm: 1, _aten.addmm: 2, _aten._scaled_mm: 1}
+_PLACE_OF_WEIGHT: dict[Any, int] = {_aten.mm: 1, _aten.addmm: 2, _aten._scaled_mm: 1}
 
 
 def _in_place(x: Tensor) -> Callable[[], Tensor]:

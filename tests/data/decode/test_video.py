@@ -165,11 +165,12 @@ def test_a_wrong_frame_count_in_the_header_is_ignored(tmp_path):
 def write_with_cover(path, with_video):
     with av.open(str(path), "w", format="mp4") as container:
         cover = container.add_stream("mjpeg", 1)
-        cover.width, cover.height, cover.pix_fmt = 16, 16, "yuvj420p"
+        codec = cover.codec_context
+        codec.width, codec.height, codec.pix_fmt = 16, 16, "yuvj420p"
         cover.disposition = av.stream.Disposition.attached_pic
         if with_video:
             stream = container.add_stream("libx264", 10, {"crf": "8"})
-            stream.width = stream.height = 32
+            stream.codec_context.width = stream.codec_context.height = 32
             frames = map(av.VideoFrame.from_ndarray, counter(3))
         else:
             stream = container.add_stream("aac", 8000, layout="mono")
