@@ -360,8 +360,10 @@ def test_the_total_is_the_sum_of_the_steps(warm_up, plan):
 
 
 def test_auto_is_planned_as_the_mode_that_it_chooses():
-    config = load_config(["model=moviegen_2_7b", "trainer.global_batch=1"])
-    profile = Profile.of_run(json.loads((BENCHMARKS / "study_profile.json").read_text()))
+    config = load_config(
+        ["model=moviegen_2_7b", "trainer.global_batch=1", "attention.density=0.125"]
+    )
+    profile = Profile.unobserved()
     auto, none, kept = (
         forecast(Scenario(with_layout(config, 128, 1, mode), Clips(2**18), 128), profile)
         for mode in ("auto", "none", "keep_attention")
