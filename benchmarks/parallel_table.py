@@ -13,12 +13,10 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
-
 from dsv_train.configs.load import load_config
 from dsv_train.configs.schema import Config
 from dsv_train.errors import UserError
-from dsv_train.parallel.planning.cost import Demand, Job, plan_imbalance, rank_work
+from dsv_train.parallel.planning.cost import Demand, Job, plan_imbalance, rank_gpu_seconds
 from dsv_train.parallel.planning.solver import solve
 from dsv_train.parallel.rank_plan import Plan
 from dsv_train.simulation.layout_search import forecast, with_layout
@@ -58,9 +56,8 @@ def compare(config: Config, tokens: int, gpus: int, profile: Profile) -> list[st
 
 def slowest_over_mean(job: Job, demand: Demand, plan: Plan) -> float:
     """Of the time that the ranks' GPUs compute, without any transfer or wait."""
-    rates = np.add(job.rates.forward, job.rates.backward)
     ranks = (plan.rank_at(head_rank, 0) for head_rank in range(plan.head_ranks))
-    seconds = [float(np.dot(rank_work(job, demand, plan, rank), rates)) for rank in ranks]
+    seconds = [rank_gpu_seconds(job, demand, plan, rank) for rank in ranks]
     return max(seconds) / fmean(seconds)
 
 

@@ -162,12 +162,17 @@ def rank_launches(job: Job, demand: Demand, plan: Plan, rank: int) -> Launches:
     return Launches(*map(sum, zip(*launches, strict=True)))
 
 
+def rank_gpu_seconds(job: Job, demand: Demand, plan: Plan, rank: int) -> float:
+    """The computation of one forward and one backward pass."""
+    rates = np.add(job.rates.forward, job.rates.backward)
+    return float(np.dot(rank_work(job, demand, plan, rank), rates))
+
+
 def rank_seconds(job: Job, demand: Demand, plan: Plan, rank: int) -> float:
     """One forward and one backward pass with no network: what a replay of this rank measures."""
     rates, share = job.rates, (job, demand, plan, rank)
-    on_gpu = np.dot(rank_work(*share), np.add(rates.forward, rates.backward))
     on_host = np.dot(rank_launches(*share), np.add(rates.host_forward, rates.host_backward))
-    return float(max(on_gpu, on_host))
+    return max(rank_gpu_seconds(*share), float(on_host))
 
 
 def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -> Costs:
