@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dsv_train.kernels.joint.text_keys import TextKeys
+from dsv_train.kernels.operators import define_operator
 
 Listener = Callable[[Tensor, Tensor, Tensor, Tensor | None, TextKeys | None], None]
 
@@ -59,9 +60,7 @@ class Tap:
         return _TapGradient.apply(out, self._anchor) if out.requires_grad else out
 
 
-# Declared as mutating, since the compiler drops an operator with no result and no effect.
-@torch.library.custom_op("dsv_train::tap", mutates_args=("number",))
-def _tap(
+def _notify(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -75,9 +74,7 @@ def _tap(
     _TAPS[int(number)].notify(q, k, v, near, text)
 
 
-# Its result is the anchor's gradient, which keeps it in a compiled backward pass.
-@torch.library.custom_op("dsv_train::tap_gradient", mutates_args=())
-def _tap_gradient(grad: Tensor, anchor: Tensor) -> Tensor:
+def _notify_of_gradient(grad: Tensor, anchor: Tensor) -> Tensor:
     if (tap := _TAPS.get(int(anchor))) is not None:
         listener, tap.gradient_listener = tap.gradient_listener, None
         if listener is not None:
@@ -85,9 +82,12 @@ def _tap_gradient(grad: Tensor, anchor: Tensor) -> Tensor:
     return torch.zeros_like(anchor)
 
 
-@_tap_gradient.register_fake
-def _empty_gradient(grad: Tensor, anchor: Tensor) -> Tensor:
-    return torch.empty_like(anchor)
+# Declared as mutating, since the compiler drops an operator with no result and no effect.
+_tap = define_operator("tap", _notify, lambda *_: None, mutates=("number",))
+# Its result is the anchor's gradient, which keeps it in a compiled backward pass.
+_tap_gradient = define_operator(
+    "tap_gradient", _notify_of_gradient, lambda _grad, anchor: torch.empty_like(anchor)
+)
 
 
 class _TapGradient(torch.autograd.Function):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsv_train.errors import UserError
 from dsv_train.kernels.backends import load_backend
+from dsv_train.kernels.operators import define_operator
 from dsv_train.kernels.select_torch import tile_scores
 from dsv_train.kernels.selection import Selection, count_runs
 
@@ -42,7 +43,7 @@ def select_tiles(
     """
     _check_inputs(probes, keys, counts)
     _check_favoured(favoured, probes)
-    tiles, row_counts = _select(
+    tiles, row_counts = SELECT_OP(
         probes.detach(),
         keys.detach(),
         counts,
@@ -97,7 +98,6 @@ def _empty_outputs(
     return counts.new_empty((*rows, max_count)), counts.new_empty(rows)
 
 
-@torch.library.custom_op("dsv_train::select_tiles", mutates_args=())
 def _select(
     probes: Tensor,
     keys: Tensor,
@@ -132,7 +132,5 @@ def _select(
     return tiles, row_counts
 
 
-_select.register_fake(_empty_outputs)
-
 # For a selective checkpointing policy, which can keep this operator's outputs.
-SELECT_OP = torch.ops.dsv_train.select_tiles.default
+SELECT_OP = define_operator("select_tiles", _select, _empty_outputs)
