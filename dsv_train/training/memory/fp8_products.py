@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchao.float8.float8_ops import addmm_float8_unwrapped
 from torchao.float8.float8_utils import amax_to_scale
 
-from dsv_train.kernels.fp8.cast import TILE, cast_both_ways
+from dsv_train.kernels.fp8.cast import TILE, cast_both_ways, shared_cast
 
 
 class _Cast(NamedTuple):
@@ -22,18 +22,22 @@ class _Cast(NamedTuple):
     scale: Tensor
 
 
-def _cast(x: Tensor, dtype: torch.dtype, summed: bool = False) -> _Cast:
+def _cast(x: Tensor, dtype: torch.dtype, summed: bool = False, shared: bool = False) -> _Cast:
+    """shared: whether other layers may cast the same x."""
     x = x.flatten(0, -2)
     # By rows first, so that the compiler can fuse this with a norm that makes x.
     scale = amax_to_scale(x.abs().amax(1).amax(), dtype)
-    straight, transposed, sums = cast_both_ways(x, scale, dtype, summed)
+    straight, transposed, sums = (shared_cast if shared else cast_both_ways)(
+        x, scale, dtype, summed
+    )
     return _Cast(straight, transposed, sums, scale)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x8, weight8 = _cast(x, torch.float8_e4m3fn), _cast(weight, torch.float8_e4m3fn)
+        x8 = _cast(x, torch.float8_e4m3fn, shared=True)
+        weight8 = _cast(weight, torch.float8_e4m3fn)
         for_weight = x8.transposed if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(for_weight, x8.scale, weight8.transposed, weight8.scale)
         operands = x8.straight, x8.scale, weight8.straight.T, weight8.scale
