@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dsv_train.models.dit_block import attend_to_text
@@ -19,12 +20,21 @@ class Processor(nn.Module):
         self.attend = attend
 
     def forward(self, attn: Any, x: Tensor, _text: None, _mask: None, rope: PairRope) -> Tensor:
-        q, k, v = attn.to_q(x), attn.to_k(x), attn.to_v(x)
-        q, k, v = (y.unflatten(2, (attn.heads, -1)) for y in (attn.norm_q(q), attn.norm_k(k), v))
-        # Autocast may have left the norms' results in float32.
-        q, k = rotate_pairs(q, rope).to(v.dtype), rotate_pairs(k, rope).to(v.dtype)
+        layers = attn.to_q, attn.to_k, attn.to_v
+        q, k, v = (layer(x).unflatten(2, (attn.heads, -1)) for layer in layers)
+        q, k = _norm_and_rotate(q, attn.norm_q, rope), _norm_and_rotate(k, attn.norm_k, rope)
         mixed = self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         return attn.to_out[1](attn.to_out[0](mixed.transpose(1, 2).flatten(2)))
+
+
+def _norm_and_rotate(x: Tensor, norm: Any, rope: PairRope) -> Tensor:
+    """[B, S, H, D]. The norm is over all heads."""
+    if x.is_cuda and torch.compiler.is_compiling():  # Then there is Triton.
+        from dsv_train.models.wan.rotated_norm import rotated_norm
+
+        return rotated_norm(x, norm.weight, norm.eps, *rope)
+    # Autocast may leave the norm's result in float32.
+    return rotate_pairs(norm(x.flatten(2)).view_as(x), rope).to(x.dtype)
 
 
 def cross_attention(attn: Any, x: Tensor, context: Tensor, _mask: None, _rope: None) -> Tensor:
