@@ -1,7 +1,9 @@
 """One optimiser step."""
 
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -14,6 +16,22 @@ from dsv_train.training.optimizer import learning_rate, update_weights
 from dsv_train.training.trainer import Trainer
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python would take a step's many objects for long-lived ones.
+
+    Every few dozen steps it would then walk all that it has, which stalls all ranks for a second.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def train_step(trainer: Trainer, batches: Sequence[Batch]) -> dict[str, float]:
     """Take a step on this rank's micro-batches, and return its metrics."""
     config, step = trainer.config, trainer.step + 1

@@ -1,5 +1,7 @@
+import gc
 import math
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import torch
@@ -110,3 +112,19 @@ def test_predictors_rest_after_the_warm_up_where_sparsity_cannot_pay():
     assert torch.equal(predictor_weights(trainer), before)
     # Or a faster machine would turn sparse at once, with predictors that are long out of date.
     assert [block["predictor_loss"] for block in trainer.attention.stages.to_json()] == [None] * 2
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_garbage_collector_rests_during_a_step_and_only_then(fails):
+    trainer, running = small_trainer(), []
+
+    def note(*_):
+        running.append(gc.isenabled())
+        if fails:
+            raise KeyboardInterrupt
+
+    trainer.optimizer.register_step_pre_hook(note)
+    with suppress(KeyboardInterrupt):
+        take_steps(trainer, 1)
+    assert running == [False]
+    assert gc.isenabled()
