@@ -16,6 +16,9 @@ _GRAPHS_PER_SHAPE = 16
 # On a GPU, this fusion never writes a sum that is part of a concatenation. The gradient of a
 # block's modulation is one, and would hold stale memory (pytorch/pytorch#193061).
 _INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+# Quicker exponentials, and short sums such as the probes' as pointwise kernels. Both round
+# differently, by far less than fp8 does.
+_FP8_OPTIONS = {"use_fast_math": True, "unroll_reductions_threshold": 17}
 
 
 def wrap_blocks(
@@ -34,11 +37,12 @@ def wrap_blocks(
         # Blocks whose adapters are on different layers cannot share a graph.
         kinds = len({tuple(dict(block.named_parameters())) for block in blocks})
         limits.recompile_limit = max(limits.recompile_limit, _GRAPHS_PER_SHAPE * shapes * kinds)
+    options = _INDUCTOR_OPTIONS | (_FP8_OPTIONS if config.precision == "fp8" else {})
     offload = ActivationOffload(len(blocks), device) if config.offload_activations else None
     for index, (block, mode) in enumerate(zip(blocks, recompute, strict=True)):
         forward = block.forward
         if config.compile:
-            forward = torch.compile(forward, options=_INDUCTOR_OPTIONS)
+            forward = torch.compile(forward, options=options)
         if offload is not None:
             forward = partial(_offloaded, offload, index, forward, mode)
         elif mode != "none":
