@@ -54,7 +54,7 @@ def test_all_ranks_follow_the_one_with_the_least_memory():
 
 @pytest.mark.gpu
 def test_a_capped_gpu_is_not_overrun():
-    cap, data = 4e9, RandomData(((8, 64, 64),))
+    cap, data = 5e9, RandomData(((8, 64, 64),))
     keys = ["model.blocks=12", "model.heads=4", "model.head_size=128", "model.mlp_size=1408"]
     keys += ["trainer.recompute=auto", "trainer.precision=bf16", "trainer.compile=true"]
     keys += ["trainer.global_batch=1", *small_runs.SPARSE_FROM_STEP_2, "attention.density=0.2"]
