@@ -55,11 +55,11 @@ class ContextAttention:
             share = Share(None, sequence.first_token)
             return self._attend(iter((q, k, v)), share, sequence, selector, text)
         rounds = zip(exchange.rounds, exchange.to_heads(q, k, v), self.sequences, strict=True)
-        returns = []
+        returns, carrier = [], exchange.carrier()
         for ours, arriving, sequence in rounds:
             share = Share(ours.heads, ours.first_query)
             out = self._attend(arriving, share, sequence, selector, text)
-            returns.append(exchange.start_return(ours, out))
+            returns.append(exchange.start_return(carrier, ours, out))
         return exchange.to_tokens(returns, len(q))
 
     @torch.compiler.disable

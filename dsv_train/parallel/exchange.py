@@ -1,7 +1,9 @@
 """An uneven all-to-all that runs beside the computation, in the backward pass too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -51,6 +53,41 @@ class Link:
             return arriving
 
         return wait
+
+
+class Convoy:
+    """Sends some messages between the same ranks as one exchange, once it has them all.
+
+    An exchange lasts as long as its busiest rank needs. That may be another rank for each message.
+    """
+
+    def __init__(self, link: Link, messages: int) -> None:
+        self._link, self._messages = link, messages
+        self._pieces: list[Sequence[Tensor]] = []
+        self._sends: list[dict[int, int]] = []
+        self._receives: list[dict[int, int]] = []
+
+    def start(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Arrival:
+        """As `Link.start`."""
+        number = len(self._sends)
+        self._pieces.append(rows.split([send[rank] for rank in sorted(send)]))
+        self._sends.append(send)
+        self._receives.append(receive)
+        if number + 1 == self._messages:
+            by_rank = torch.cat([*chain(*zip(*self._pieces, strict=True))])
+            self._pieces.clear()
+            self._arrival = self._link.start(by_rank, _add(self._sends), _add(self._receives))
+        return lambda: self._arrived[number]
+
+    @cached_property
+    def _arrived(self) -> list[Tensor]:
+        sizes = [each[rank] for rank in sorted(self._receives[0]) for each in self._receives]
+        pieces = self._arrival().split(sizes)
+        return [torch.cat(pieces[n :: self._messages]) for n in range(self._messages)]
+
+
+def _add(counts: list[dict[int, int]]) -> dict[int, int]:
+    return {rank: sum(each[rank] for each in counts) for rank in counts[0]}
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsv_train.parallel.exchange import Arrival, Link
+from dsv_train.parallel.exchange import Arrival, Convoy, Link
 from dsv_train.parallel.rank_plan import Plan, Slice, count_rounds
 from dsv_train.parallel.rows import place_rows, restore_rows
 
@@ -45,6 +45,9 @@ class HeadExchange:
 
     The shared heads make up the last round. Each rank of such a head gets its own slice of the
     queries, and a copy of the keys and values.
+
+    Under a sequence split, the rounds travel together. Their transfers could overlap nothing, since
+    a round's fetches queue behind them, and no slice could start before the slowest head returned.
     """
 
     def __init__(self, link: Link, plan: Plan, bounds: list[int], device: torch.device) -> None:
@@ -80,6 +83,8 @@ class HeadExchange:
             # A head's slices go to ascending ranks, so its rows are in order as one message.
             messages += [[head] for head in self._copies]
 
+        self._together = plan.sequence_ranks > 1 and len(self.rounds) > 1
+
         # For each head: the heads of earlier messages, those of its own, and its place among them.
         earlier = accumulate(map(len, messages), initial=0)
         seats = {
@@ -88,6 +93,10 @@ class HeadExchange:
             for place, head in enumerate(heads)
         }
         self._seats = _to_device([seats[head] for head in sorted(seats)], device).T
+
+    def carrier(self) -> Link | Convoy:
+        """For all rounds of one tensor."""
+        return Convoy(self.link, len(self.rounds)) if self._together else self.link
 
     def to_heads(self, q: Tensor, *others: Tensor) -> list[Iterator[Tensor]]:
         """Send all rounds of q, k and v at once. Each is waited for when the caller takes it."""
@@ -99,22 +108,24 @@ class HeadExchange:
         if self._copies:
             keys = [(*pieces[:-1], self._copy_shared(pieces[-1])) for pieces in keys]
 
-        def start(rows: Tensor, traffic: _Traffic, heads: Tensor) -> Arrival:
-            arrival = self.link.start(rows, *traffic.rows(batch))
+        def start(by: Link | Convoy, rows: Tensor, traffic: _Traffic, heads: Tensor) -> Arrival:
+            arrival = by.start(rows, *traffic.rows(batch))
             shape = (traffic.length, batch, len(heads), size)
             return lambda: arrival().view(shape).permute(1, 2, 0, 3)
 
         rounds: list[Iterator[Tensor]] = []
+        for_queries, *for_keys = (self.carrier() for _ in ordered)
         for n, (heads, _, of_queries, of_keys) in enumerate(self.rounds):
-            arrivals = [start(queries[n], of_queries, heads)]
-            arrivals += [start(pieces[n], of_keys, heads) for pieces in keys]
+            arrivals = [start(for_queries, queries[n], of_queries, heads)]
+            for by, pieces in zip(for_keys, keys, strict=True):
+                arrivals.append(start(by, pieces[n], of_keys, heads))
             rounds.append(arrival() for arrival in arrivals)
         return rounds
 
-    def start_return(self, ours: Round, x: Tensor) -> Arrival:
+    def start_return(self, by: Link | Convoy, ours: Round, x: Tensor) -> Arrival:
         """Send one round's output back to the ranks that hold its tokens."""
         received, sent = ours.of_queries.rows(len(x))
-        return self.link.start(x.permute(2, 0, 1, 3).flatten(0, 2), sent, received)
+        return by.start(x.permute(2, 0, 1, 3).flatten(0, 2), sent, received)
 
     def to_tokens(self, returns: Sequence[Arrival], batch: int) -> Tensor:
         pieces = [arrival() for arrival in returns]

@@ -17,6 +17,7 @@ from dsv_train.parallel.planning.network import measured_network
 from dsv_train.parallel.rank_plan import Plan, Slice, token_bounds
 from dsv_train.parallel.rows import take_rows
 from dsv_train.peers import RankGroup
+from dsv_train.simulation.replay import _LoneRank, _NoiseLink
 from dsv_train.sparsity.attention_config import AttentionConfig
 from tests.parallel.exchange_cases import Case, check_results, run_cases, whole_clip
 from tests.parallel.jobs import make_job
@@ -162,6 +163,26 @@ def test_other_rounds_of_heads_travel_while_one_is_computed_in_both_passes(monke
     assert torch.equal(out, qkv[0] + qkv[1] + qkv[2])
     # The next round's q, k and v, then the last one's output. Their gradients mirror that.
     assert during == [3, 1, 1, 3]
+
+
+def test_under_a_sequence_split_no_round_waits_for_another_s_output(monkeypatch):
+    """Or a rank with a light head could not start its slice before the heaviest head is done."""
+    events = []
+
+    class NotingLink(_NoiseLink):
+        def launch(self, rows, send, receive):
+            events.append("heads" if rows.ndim == 2 else "keys")
+            return super().launch(rows, send, receive)
+
+    def attend(q, k, v, text):
+        events.append("attend")
+        return q
+
+    monkeypatch.setattr("dsv_train.attention.context_attention._dense_attention", attend)
+    plan = Plan(2, 2, (0, 1, None), slices=(Slice(2, 0, 128), Slice(2, 128, 256)))
+    link = NotingLink(_LoneRank(size=4), torch.zeros(2**20))
+    ContextAttention(link, plan, 512, torch.device("cpu"))(*torch.zeros(3, 1, 3, 128, 4), None)
+    assert events == [*["heads"] * 3, *["keys", "keys", "attend"] * 2, "heads"]
 
 
 def test_returning_gradients_are_added_in_fp32():

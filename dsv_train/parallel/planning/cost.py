@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,30 +86,41 @@ class Costs:
     # The GPU's seconds, then the host's. Whole heads are one call, and slices are another.
     per_call: tuple[float, float]
     per_part: tuple[float, float]
+    together: bool  # Whether whole heads and slices travel in one exchange.
 
-    def finish(self, load: float, most: int, shared: int, slices: int, widest: float) -> float:
+    def taken(self, heads: Any, shares: Any) -> Any:
+        """The transfers for the ranks that take these whole heads, and slices of these shares."""
+        # A slice takes all of k and v. Its queries come from few ranks, perhaps all far away.
+        sliced = self.taking + np.minimum(self.taking, shares * self.farthest)
+        return heads * self.taking + (shares > 0) * sliced / 2
+
+    def finish(
+        self, load: float, most: int, shared: int, slices: int, widest: float, taken: float
+    ) -> float:
         """The block's seconds, if its busiest rank spends `load` on its heads.
 
         most: the most whole heads on a rank. shared: the number of shared heads.
-        widest: the largest slice's share of its head's queries.
+        widest: the largest slice's share of its head's queries. taken: the most for any rank.
         """
         calls = (most > 0) + (slices > 0)
         parts = count_parts(most, self.queries) * (most > 0) + (slices > 0)
-        trading = max(most * self.taking, (len(self.of_keys) - shared) * self.giving)
-        if slices:
-            # A slice takes all of k and v. Its queries come from few ranks, perhaps all far away.
-            taking = self.taking + min(self.taking, widest * self.farthest)
-            giving = slices * self.giving + shared * self.farthest / self.head_ranks
-            trading += max(taking, giving) / 2
+        given = (len(self.of_keys) - shared) * self.giving
+        given_sliced = (slices * self.giving + shared * self.farthest / self.head_ranks) / 2
+        if self.together:
+            trading = max(taken, given + given_sliced)
+        else:
+            trading = max(most * self.taking, given) + max(self.taken(0, widest), given_sliced)
         on_gpu = calls * self.per_call[0] + parts * self.per_part[0] + trading + load
         return max(on_gpu, calls * self.per_call[1] + parts * self.per_part[1])
 
-    def seconds(self, plan: Plan) -> float:
-        shares = query_shares(plan)
-        load = (shares * self.of_queries + (shares > 0) * self.of_keys).sum(1).max()
-        widest = max((stop - start for _, start, stop in plan.slices), default=0) / self.queries
+    def seconds(self, plan: Plan, waiting: float = 0) -> float:
+        """waiting: adds this share of the time by which the busiest rank's load passes the mean."""
+        shares, shared = query_shares(plan), np.array([owner is None for owner in plan.owners])
+        loads = (shares * self.of_queries + (shares > 0) * self.of_keys).sum(1)
+        heads, sliced = shares[:, ~shared].sum(1), shares[:, shared].sum(1)
         shape = plan.most_whole_heads, plan.owners.count(None), len(plan.slices)
-        return self.finish(float(load), *shape, widest)
+        seconds = self.finish(loads.max(), *shape, sliced.max(), self.taken(heads, sliced).max())
+        return float(seconds + waiting * (loads.max() - loads.mean()))
 
 
 def query_shares(plan: Plan) -> np.ndarray:
@@ -206,6 +217,7 @@ def split_costs(job: Job, demand: Demand, head_ranks: int, heads_inside: bool) -
         farthest=traded * farthest,
         per_call=(on_gpu + exchanges * _EXCHANGE_SECONDS, on_host),
         per_part=(with_a_part[0] - on_gpu, with_a_part[1] - on_host),
+        together=sequence_ranks > 1,
     )
 
 

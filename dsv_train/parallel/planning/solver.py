@@ -31,6 +31,9 @@ from dsv_train.parallel.rank_plan import Plan, Slice, splits_by_sequence
 _LEAST_GAIN = 1.03
 # The heaviest heads are shared. The most promising options also try lighter ones in their place.
 _CHOICES_OF_SHARED_HEADS, _THOROUGH_OPTIONS = 5, 3
+# Between plans of nearly equal time, this prefers even loads. Those are bought with transfers, for
+# which the cost model credits no overlap and charges each slice all of its head's fetches.
+_WAITING = 0.1
 
 
 class _Option(NamedTuple):
@@ -49,7 +52,7 @@ def solve(
     head_ranks: int | None = None,
     sharing: bool = True,
 ) -> Plan:
-    """The fastest plan whose attention takes at most `memory` bytes on every rank.
+    """The fastest plan, but for near ties, that takes at most `memory` bytes on every rank.
 
     If none does, the fastest of those that take least. head_ranks: a split that the user fixed.
     sharing: whether several head ranks may share a head.
@@ -71,7 +74,7 @@ def solve(
         tried += option.shared > 0
         choices = _CHOICES_OF_SHARED_HEADS if tried <= _THOROUGH_OPTIONS else 1
         for plan in _plans(job, option, choices):
-            if (seconds := option.costs.seconds(plan)) < fastest:
+            if (seconds := option.costs.seconds(plan, _WAITING)) < fastest:
                 best, fastest = plan, seconds
     assert best is not None
     return best
@@ -102,7 +105,10 @@ def _options(costs: Costs, inside: bool, shared: int, fitting: int) -> Iterator[
     # A shared head has at least two slices.
     load = max(load, (sum(weights) + shared * min(costs.of_keys)) / ranks)
     for most in range(count_runs(len(whole), ranks), min(fitting, len(whole)) + 1):
-        bound = costs.finish(load, most, shared, 2 * shared, shared / ranks)
+        # If the slices outnumber the other ranks, one joins a rank that has the most whole heads.
+        joined = 2 * shared > ranks * most - len(whole)
+        taken = max(costs.taken(most, joined / costs.queries), costs.taken(0, shared / ranks))
+        bound = costs.finish(load, most, shared, 2 * shared, shared / ranks, taken)
         yield _Option(bound, costs, inside, fitting, most, shared)
 
 

@@ -76,9 +76,10 @@ def best_with_slices(costs, fits, sliced):
         shares[:, team] = (level - loads[:, team]) / costs.of_queries[head]
         loads[:, team] = level + costs.of_keys[head]
         valid &= (shares[:, team] > 0).all(1)
-    load, most, widest = (x.max(1)[valid] for x in (loads, counts, shares))
+    by_rank = loads, counts, shares, costs.taken(counts, shares)
+    load, most, widest, taken = (x.max(1)[valid] for x in by_rank)
     finish = np.vectorize(costs.finish, otypes=[float])
-    return finish(load, most, len(set(sliced)), len(sliced), widest).min(initial=np.inf)
+    return finish(load, most, len(set(sliced)), len(sliced), widest, taken).min(initial=np.inf)
 
 
 def test_solver_is_within_two_percent_of_exhaustive_search():
@@ -228,6 +229,16 @@ def test_seconds_of_two_ranks_by_hand(recompute, runs):
     compute = 4 * 128 * (4096 * 6 * 64 + 3072 * 10 * 64) * (runs + 3) * 1e-12
     traded = trips * 4 * 2 * 2048 * 256 / 1e6
     assert plan_seconds(job, demand, shared) == pytest.approx(compute + traded, abs=1e-3)
+
+
+def test_under_a_sequence_split_heads_and_slices_take_one_exchange():
+    rates = Rates("", Work(), Work(), 0, 0)
+    job = replace(make_job(4096, 4, 2, network=Network(1, 99, 1e-3)), rates=rates)
+    job = replace(job, passes=Passes(1, 2, "none"))
+    apart, moved = Plan(2, 2, (0, 1)), Plan(2, 2, (None, 1), slices=(Slice(0, 0, 2048),))
+    # The same rows reach the same ranks. In two exchanges, each rank would wait for the other.
+    seconds = plan_seconds(job, Demand(), moved)
+    assert plan_seconds(job, Demand(), apart) <= seconds < 1.2 * plan_seconds(job, Demand(), apart)
 
 
 def make_planner(**config):
