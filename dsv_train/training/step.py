@@ -20,7 +20,7 @@ from dsv_train.training.trainer import Trainer
 def _collector_paused() -> Iterator[None]:
     """Python would take a step's many objects for long-lived ones.
 
-    Every few dozen steps it would then walk all that it has, which stalls all ranks for a second.
+    Every few dozen steps it would then walk all that it has, which stalls every rank.
     """
     enabled = gc.isenabled()
     gc.disable()
