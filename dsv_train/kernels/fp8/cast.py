@@ -12,6 +12,7 @@ from dsv_train.kernels.selection import count_runs
 
 TILE = 16  # Tensor cores need the inner dimension to be a multiple of this.
 SUMMED_ROWS = 128
+FOR_VALUES, FOR_GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def _empty_outputs(

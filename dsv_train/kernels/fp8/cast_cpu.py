@@ -7,9 +7,13 @@ from torch import Tensor
 from dsv_train.kernels.fp8.cast import SUMMED_ROWS
 
 
+def saturated(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return (x.float() * scale).clamp(-largest, largest)
+
+
 def cast(x: Tensor, scale: Tensor, straight: Tensor, transposed: Tensor, sums: Tensor) -> None:
-    largest = torch.finfo(straight.dtype).max
-    scaled = (x.float() * scale).clamp(-largest, largest)
+    scaled = saturated(x, scale, straight.dtype)
     straight.copy_(scaled)
     transposed.copy_(F.pad(scaled.T, (0, transposed.shape[1] - len(x))))
     if len(sums):

@@ -21,6 +21,33 @@ def cast(x: Tensor, scale: Tensor, straight: Tensor, transposed: Tensor, sums: T
     )
 
 
+@triton.jit
+def own_block(
+    height: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple:
+    """This program's block of a matrix, the offsets of its values, and which of them exist."""
+    across = tl.cdiv(width, COLUMNS)
+    run = tl.program_id(0) // across
+    rows = (run * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (rows < height) & (columns < width)
+    return (run, rows, columns, width), rows.to(tl.int64) * width + columns, inside
+
+
+@triton.jit
+def store_sums(sums_ptr: tl.tensor, block: tl.tuple, x: tl.tensor) -> None:
+    run, _, columns, width = block
+    places = run.to(tl.int64) * width + columns
+    tl.store(sums_ptr + places, tl.sum(x, 0, keep_dims=True), mask=columns < width)
+
+
+@triton.jit
+def store_transposed(out_ptr: tl.tensor, block: tl.tuple, x: tl.tensor, padded: tl.tensor) -> None:
+    _, rows, columns, width = block
+    places = columns.to(tl.int64) * padded + rows
+    tl.store(out_ptr + places, x, mask=(rows < padded) & (columns < width))
+
+
 @triton.jit(do_not_specialize=["height"])
 def _cast_kernel(
     x_ptr: tl.tensor,
@@ -34,15 +61,10 @@ def _cast_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(width, COLUMNS)
-    rows = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    places, inside = rows.to(tl.int64) * width + columns, (rows < height) & (columns < width)
+    block, places, inside = own_block(height, width, ROWS, COLUMNS)
     x = tl.load(x_ptr + places, mask=inside, other=0.0).to(tl.float32)
     if sums_ptr is not None:
-        sums_ptr += (tl.program_id(0) // across).to(tl.int64) * width
-        tl.store(sums_ptr + columns, tl.sum(x, 0, keep_dims=True), mask=columns < width)
+        store_sums(sums_ptr, block, x)
     x = (x * tl.load(scale_ptr)).to(straight_ptr.dtype.element_ty)
     tl.store(straight_ptr + places, x, mask=inside)
-    places = columns.to(tl.int64) * padded + rows
-    tl.store(transposed_ptr + places, x, mask=(rows < padded) & (columns < width))
+    store_transposed(transposed_ptr, block, x, padded)

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from dsv_train.attention.block_attention import DENSE_OPS, SPARSE_OPS
+from dsv_train.kernels.fp8.activation import activated_product
 from dsv_train.kernels.summaries import SUMMARISE_OP
 
 # Takes a tensor, and returns the call that gives it back.
@@ -58,6 +59,8 @@ class _Pass(TorchDispatchMode):
 
     def _ends_mlp(self, op: Any, args: Any) -> bool:
         """No other product narrows to the model's width, so none does as much for each byte."""
+        if op is activated_product:
+            return True
         place = _PLACE_OF_WEIGHT.get(getattr(op, "overloadpacket", None))
         return place is not None and args[place].shape[0] > args[place].shape[1] == self._width
 
@@ -73,7 +76,7 @@ class _Keep(_Pass):
         results = op(*args, **kwargs or {})
         if self._is_kept(op, args, kwargs or {}):
             # The compiler may use a product's buffer again.
-            safe = results.clone() if self._ends_mlp(op, args) else results
+            safe = tree_map(Tensor.clone, results) if self._ends_mlp(op, args) else results
             self._kept.append(tree_map_only(Tensor, self._store, safe))
         return results
 

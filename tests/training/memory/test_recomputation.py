@@ -47,6 +47,18 @@ def test_kept_outputs_spare_each_block_its_summaries_and_one_product(compiled):
     assert sum(more[name] - fewer[name] for name in ("mm", "addmm")) == 3
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_in_fp8_they_spare_it_the_activation_too(compiled):
+    pytest.importorskip("torchao")
+    torch.compiler.reset()
+    keys = [f"trainer.compile={compiled}", "trainer.precision=fp8"]
+    (wanted, more), (results, fewer) = (
+        work_of(mode, *keys) for mode in ("keep_attention", "keep_outputs")
+    )
+    assert_same(results, wanted)
+    assert (more["activated_product"], fewer["activated_product"]) == (6, 3)
+
+
 @pytest.mark.parametrize("more", [[], ["trainer.offload_activations=true"]])
 def test_kept_outputs_survive_the_adapter_that_is_added_to_them(base, more):
     kept = lora_trainer(base, "trainer.recompute=keep_outputs", *more)

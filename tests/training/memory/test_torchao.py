@@ -1,11 +1,14 @@
 """fp8 products, which a CPU emulates, and the 8-bit optimiser."""
 
 import copy
+import gc
 from contextlib import closing
 
 import pytest
 import torch
 
+from dsv_train.models.dit_block import SwiGLU
+from dsv_train.models.model_config import ModelConfig
 from dsv_train.parallel.fsdp import local
 from dsv_train.training.checkpoint import Saver, take_snapshot
 from dsv_train.training.determinism import deterministic
@@ -62,6 +65,36 @@ def test_a_layer_in_fp8_gives_the_results_of_torchaos_own(tokens, device):
         assert (a - b).float().norm() < 0.004 * b.float().norm()
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_mlp_in_fp8_is_as_exact_as_torchaos_layers(gated, compiled, device):
+    from diffusers.models.attention import FeedForward
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    from dsv_train.training.memory.fp8_products import multiply_in_fp8
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    exact = SwiGLU(ModelConfig(heads=3, head_size=32, mlp_size=208))
+    if not gated:
+        exact = FeedForward(96, inner_dim=208, activation_fn="gelu-approximate")
+    ours = copy.deepcopy(exact.to(device, torch.bfloat16))
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
+    theirs = convert_to_float8_training(copy.deepcopy(ours), config=config)
+    multiply_in_fp8(ours)
+    ours = torch.compile(ours, fullgraph=True) if compiled else ours
+
+    def results(mlp, x, grad):
+        out = mlp(x.requires_grad_())
+        return out, *torch.autograd.grad(out, (x, *mlp.parameters()), 1e-5 * grad)
+
+    for tokens in 70, 256, 301:
+        x, grad = torch.randn(2, 2, tokens, 96).to(device, torch.bfloat16)
+        true = results(exact.double(), x.double(), grad.double())
+        for a, b, c in zip(results(ours, x, grad), results(theirs, x, grad), true, strict=True):
+            assert (a - c).norm() < 1.15 * (b - c).norm()
+
+
 def test_passes_without_gradients_stay_in_bf16():
     trainers = [small_trainer("attention=dense", key, data=DATA) for key in (FP8, BF16)]
     losses = [fixed_passes(each, [DATA.batch([0], DATA.shapes[0])], 1).loss for each in trainers]
@@ -75,6 +108,23 @@ def test_fp8_blocks_share_one_compiled_graph(backend, device, monkeypatch):
     results = first_gradients(*keys, device=device)
     assert counter.frame_count == 1
     assert 0.02 < gradient_error(results, first_gradients(BF16, device=device)) < 0.25
+
+
+def test_recomputed_blocks_hold_no_cast_between_their_passes(device, monkeypatch):
+    compile_with("aot_eager", monkeypatch)
+    keys = ["attention=dense", FP8, "trainer.compile=true", "trainer.recompute=all"]
+    trainer, held = small_trainer(*keys, data=DATA, device=device), []
+    take_steps(trainer, 1, DATA)
+
+    def look(*_):
+        gc.collect()
+        tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor]
+        held.append(sum(x.dtype == torch.float8_e4m3fn for x in tensors))
+
+    trainer.model.patch_in.register_forward_hook(look)
+    trainer.model.patch_out.register_forward_hook(look)
+    results_of(trainer, 0, DATA)
+    assert held[1] <= held[0]
 
 
 @pytest.mark.gpu

@@ -1,0 +1,81 @@
+"""An MLP's activation, computed inside its cast to fp8, so that it is never stored in 16 bits.
+
+Given x and a factor, it is SiLU(x) * factor. Without one, it is the tanh form of GELU(x). One pass
+finds the largest magnitude, and a second one computes the values again and scales that to the end
+of fp8's range.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsv_train.kernels.backends import load_backend
+from dsv_train.kernels.fp8.cast import FOR_GRADIENTS, FOR_VALUES, SUMMED_ROWS, TILE
+from dsv_train.kernels.operators import define_operator
+from dsv_train.kernels.selection import count_runs
+
+_LEAST = 1e-12  # The floor that torchao puts under a largest magnitude.
+
+
+def _backend(x: Tensor) -> ModuleType:
+    return load_backend(x.device, cpu="fp8.activation_cpu", cuda="fp8.activation_triton")
+
+
+def _empty_product(x: Tensor, _factor: Tensor | None, weight: Tensor, *_: Any) -> tuple[Any, ...]:
+    return x.new_empty(x.shape[0], weight.shape[0]), x.new_empty((), dtype=torch.float32)
+
+
+def _product(
+    x: Tensor, factor: Tensor | None, weight: Tensor, weight_unit: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The MLP's last layer on the activation of x [rows, columns], and that one's largest value.
+
+    weight: in fp8, and to be multiplied by weight_unit.
+    """
+    hidden, largest = (
+        x.new_empty(x.shape, dtype=FOR_VALUES),
+        x.new_full((), _LEAST, dtype=torch.float32),
+    )
+    inputs = [each.contiguous() for each in (x, factor) if each is not None]
+    with torch.cuda.device_of(x):
+        _backend(x).forward(inputs, largest, hidden)
+    unit = largest / torch.finfo(FOR_VALUES).max
+    out = torch._scaled_mm(
+        hidden, weight.T, unit, weight_unit, bias, out_dtype=x.dtype, use_fast_accum=True
+    )
+    return out, largest
+
+
+def _empty_gradients(grad: Tensor, _x: Tensor, factor: Tensor | None, *_: Any) -> tuple[Any, ...]:
+    (rows, columns), count = grad.shape, 1 if factor is None else 2
+    padded, runs = count_runs(rows, TILE) * TILE, count_runs(rows, SUMMED_ROWS)
+    return (
+        grad.new_empty(count, rows, columns, dtype=FOR_GRADIENTS),
+        grad.new_empty(count, columns, padded, dtype=FOR_GRADIENTS),
+        grad.new_empty(runs if factor is None else 0, columns, dtype=torch.float32),
+        grad.new_full((count,), _LEAST, dtype=torch.float32),
+        grad.new_empty(columns, padded, dtype=FOR_VALUES),
+    )
+
+
+def _gradients(
+    grad: Tensor, x: Tensor, factor: Tensor | None, largest: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """From the activation's gradient, those of x and of the factor, stacked.
+
+    Returns the results of `cast_both_ways`, with sums only for GELU, whose layer has a bias. Then
+    each gradient's largest magnitude, and the activation itself, transposed, at the scale that
+    `largest` gave it in the forward pass.
+    """
+    outputs = _empty_gradients(grad, x, factor)
+    inputs = [each.contiguous() for each in (x, factor) if each is not None]
+    with torch.cuda.device_of(x):
+        _backend(x).backward(grad.contiguous(), inputs, largest, *outputs)
+    return outputs
+
+
+# A checkpointing policy that keeps this operator's outputs spares the activation too.
+activated_product = define_operator("activated_product", _product, _empty_product)
+activation_gradients = define_operator("activation_gradients", _gradients, _empty_gradients)
