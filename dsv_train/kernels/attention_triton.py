@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 
@@ -69,6 +70,7 @@ def check_supported(x: Tensor) -> None:
         )
 
 
+@cache
 def kernels_for(portable: ModuleType, setting: Setting) -> ModuleType:
     """The portable module, or its Hopper twin, which is imported only where it runs."""
     package, _, name = portable.__name__.rpartition(".")
@@ -84,12 +86,13 @@ def _should_scatter(selection: Selection, num_keys: int) -> bool:
 
 def aligned(x: Tensor) -> Tensor:
     """`x` itself if its tokens can be read 16 bytes at a time, and otherwise a copy."""
-    size = x.element_size()
+    *strides, last = x.stride()
     if (
-        x.stride(-1) == 1
-        and x.stride(-2) < 2**23  # Offsets within a block are int32.
+        last == 1
+        and strides[-1] < 2**23  # Offsets within a block are int32.
         and x.data_ptr() % 16 == 0
-        and all(stride > 0 and stride * size % 16 == 0 for stride in x.stride()[:-1])
+        and min(strides) > 0
+        and math.gcd(*strides) * x.itemsize % 16 == 0
     ):
         return x
     return x.clone(memory_format=torch.contiguous_format)

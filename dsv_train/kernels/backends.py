@@ -1,5 +1,6 @@
 """Picks a device's implementation, and imports Triton only when a GPU asks for it."""
 
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -9,6 +10,7 @@ import torch
 from dsv_train.errors import UserError
 
 
+@cache
 def load_backend(device: torch.device, *, cpu: str, cuda: str) -> ModuleType:
     """Import the module of this package that is named for the device's type."""
     if device.type == "cpu":

@@ -12,7 +12,8 @@ LOG2_E = 1.4426950408889634
 
 
 def view(x: Tensor) -> tuple[Tensor, int, int, int]:
-    return x, x.stride(0), x.stride(1), x.stride(2)
+    batch, head, token, *_ = x.stride()
+    return x, batch, head, token
 
 
 def block_for(size: int) -> int:

@@ -124,7 +124,7 @@ def _select(
         )
     tiles, row_counts = _empty_outputs(probes, keys, counts, max_count)
     if tiles.numel():
-        row_counts.copy_(counts.clamp(1, max_count)[:, None])
+        torch.clamp(counts[:, None].expand_as(row_counts), 1, max_count, out=row_counts)
         selection = Selection(tiles, row_counts, group_size, tile_size)
         backend = load_backend(keys.device, cpu="select_torch", cuda="select_triton")
         with torch.cuda.device_of(keys):

@@ -1,6 +1,7 @@
 """The launch settings that ship, from benchmarks/tune_attention.py. None is tuned at run time."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -59,6 +60,7 @@ _HOPPER_WIDE_SUMMARIES = Settings(
 )
 
 
+@cache
 def is_hopper(device: torch.device) -> bool:
     return (
         device.type == "cuda"
