@@ -38,16 +38,16 @@ RARE = (
 )
 
 
-def compile_ahead(cases):
+def printed_by(script, *arguments):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_ahead", *cases],
+        [sys.executable, "-m", f"tests.kernels.{script}", *arguments],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    return result.stdout
 
 
 # Starting a process takes seconds, so the common cases share one.
@@ -57,7 +57,7 @@ def compile_ahead(cases):
     ids=["common", *RARE],
 )
 def test_shipped_settings_compile_and_fit(cases):
-    compiled = compile_ahead(cases)
+    compiled = json.loads(printed_by("compile_ahead", *cases))
     for case in cases:
         print("Checking", case)
         check_kernels(case, *zip(*compiled[case], strict=True))
@@ -72,3 +72,11 @@ def check_kernels(case, modules, shared, hashes):
     if tile_size > 1:
         # Another length, head count and budget run the very same binaries.
         assert hashes[: len(hashes) // 2] == hashes[len(hashes) // 2 :]
+
+
+@pytest.mark.parametrize("capability", ["90", pytest.param("89", marks=pytest.mark.slow)])
+def test_no_single_fp8_value_moves_between_threads(capability):
+    """ptxas would corrupt a quarter of them, and only a GPU would show it."""
+    moved = set(printed_by("compile_fp8", capability).split())
+    assert moved
+    assert moved <= {"bf16", "i16", "f32"}

@@ -7,12 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsv_train.kernels.fp8.blocks import (
+    load_block,
+    own_block,
+    store_straight,
+    store_sums,
+    store_transposed,
+)
 from dsv_train.kernels.fp8.cast import FOR_GRADIENTS, FOR_VALUES, SUMMED_ROWS
-from dsv_train.kernels.fp8.cast_triton import own_block, store_sums, store_transposed
 from dsv_train.kernels.selection import count_runs
 
-_VALUES, _FORWARD_WARPS = 4096, 4
-_COLUMNS, _BACKWARD_WARPS = 64, 8
+_VALUES, _FORWARD_WARPS = 8192, 4
+_COLUMNS, _BACKWARD_WARPS = 32, 8
 _MOST_VALUE = tl.constexpr(torch.finfo(FOR_VALUES).max)
 _MOST_GRADIENT = tl.constexpr(torch.finfo(FOR_GRADIENTS).max)
 # GELU(x) = x sigmoid(_LINEAR x + _CUBIC x^3)
@@ -63,11 +69,6 @@ def _raise_largest(largest_ptr: tl.tensor, values: tl.tensor) -> None:
 
 
 @triton.jit
-def _cast(x: tl.tensor, largest_ptr: tl.tensor, MOST: tl.constexpr, like: tl.tensor) -> tl.tensor:
-    return (x * (MOST / tl.load(largest_ptr))).to(like.dtype.element_ty)
-
-
-@triton.jit
 def _forward_kernel(
     x_ptr: tl.tensor,
     factor_ptr: tl.tensor,
@@ -84,8 +85,8 @@ def _forward_kernel(
     if out_ptr is None:
         _raise_largest(largest_ptr, hidden)
     else:
-        hidden = _cast(hidden, largest_ptr, _MOST_VALUE, out_ptr)
-        tl.store(out_ptr + places, hidden, mask=places < size)
+        hidden *= _MOST_VALUE / tl.load(largest_ptr)
+        tl.store(out_ptr + places, hidden.to(out_ptr.dtype.element_ty), mask=places < size)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -101,14 +102,13 @@ def _backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    block, places, inside = own_block(height, width, ROWS, COLUMNS)
-    grad = tl.load(grad_ptr + places, mask=inside, other=0.0).to(tl.float32)
-    x = tl.load(x_ptr + places, mask=inside, other=0.0).to(tl.float32)
+    block = own_block(height, width, ROWS, COLUMNS)
+    grad, x = load_block(grad_ptr, block), load_block(x_ptr, block)
     hidden, slope = _activate(x, factor_ptr is not None)
     if factor_ptr is None:
         grads = [grad * slope]
     else:
-        factor = tl.load(factor_ptr + places, mask=inside, other=0.0).to(tl.float32)
+        factor = load_block(factor_ptr, block)
         grads = [grad * slope * factor, grad * hidden]
         hidden *= factor
     if outputs is None:
@@ -116,13 +116,13 @@ def _backward_kernel(
             _raise_largest(largest_ptr + n, grads[n])
     else:
         straight_ptr, transposed_ptr, sums_ptr, hidden_ptr, hidden_largest_ptr = outputs
-        hidden = _cast(hidden, hidden_largest_ptr, _MOST_VALUE, hidden_ptr)
+        hidden *= _MOST_VALUE / tl.load(hidden_largest_ptr)
         store_transposed(hidden_ptr, block, hidden, padded)
         if factor_ptr is None:
             store_sums(sums_ptr, block, grads[0])
         for n in tl.static_range(len(grads)):
-            values = _cast(grads[n], largest_ptr + n, _MOST_GRADIENT, straight_ptr)
-            tl.store(straight_ptr + n * height.to(tl.int64) * width + places, values, mask=inside)
+            values = grads[n] * (_MOST_GRADIENT / tl.load(largest_ptr + n))
+            store_straight(straight_ptr + n * height.to(tl.int64) * width, block, values)
             store_transposed(
                 transposed_ptr + n * padded.to(tl.int64) * width, block, values, padded
             )

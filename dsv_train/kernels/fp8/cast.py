@@ -33,7 +33,6 @@ def cast_both_ways(
 
     summed: also add up each run of SUMMED_ROWS rows of x, which spares a bias's gradient a pass.
     """
-    assert x.itemsize == 2, "Triton 3.6 misplaces the transposed values of a float32 matrix."
     outputs = _empty_outputs(x, scale, dtype, summed)
     # The compiler can follow an import statement, but not `load_backend`.
     if x.is_cuda:
