@@ -120,8 +120,10 @@ class _Mlp(torch.autograd.Function):
         )
 
 
-def _in_bf16(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if x is None else x.bfloat16() for x in tensors]
+def _apply(function: type[torch.autograd.Function], x: Tensor, *weights: Tensor | None) -> Tensor:
+    # Autocast would round again inside a CPU's emulation of the products.
+    with torch.autocast(x.device.type, enabled=False):
+        return function.apply(x.bfloat16(), *(w if w is None else w.bfloat16() for w in weights))
 
 
 class _TrainingLinear(nn.Linear):
@@ -134,7 +136,7 @@ class _TrainingLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return F.linear(x, self.weight, self.bias)
-        return _Linear.apply(*_in_bf16(x, self.weight, self.bias))
+        return _apply(_Linear, x, self.weight, self.bias)
 
 
 class _TrainingSwiGLU(SwiGLU):
@@ -142,7 +144,7 @@ class _TrainingSwiGLU(SwiGLU):
         if not torch.is_grad_enabled():
             return super().forward(x)
         weights = self.down.weight, self.gate.weight, self.up.weight
-        return _Mlp.apply(*_in_bf16(x, None, None, *weights))
+        return _apply(_Mlp, x, None, None, *weights)
 
 
 class _TrainingFeedForward(FeedForward):
@@ -150,7 +152,7 @@ class _TrainingFeedForward(FeedForward):
         if not torch.is_grad_enabled():
             return super().forward(x)
         first, last = self.net[0].proj, self.net[2]
-        return _Mlp.apply(*_in_bf16(x, first.bias, last.bias, last.weight, first.weight))
+        return _apply(_Mlp, x, first.bias, last.bias, last.weight, first.weight)
 
 
 def multiply_in_fp8(blocks: nn.Module) -> None:

@@ -59,6 +59,14 @@ def test_in_fp8_they_spare_it_the_activation_too(compiled):
     assert (more["activated_product"], fewer["activated_product"]) == (6, 3)
 
 
+def test_an_fp8_mlps_output_can_wait_on_the_host():
+    pytest.importorskip("torchao")
+    offloaded, _ = work_of(
+        "keep_outputs", "trainer.precision=fp8", "trainer.offload_activations=true"
+    )
+    assert_same(offloaded, work_of("none", "trainer.precision=fp8")[0])
+
+
 @pytest.mark.parametrize("more", [[], ["trainer.offload_activations=true"]])
 def test_kept_outputs_survive_the_adapter_that_is_added_to_them(base, more):
     kept = lora_trainer(base, "trainer.recompute=keep_outputs", *more)

@@ -7,17 +7,23 @@ from contextlib import closing
 import pytest
 import torch
 
+from dsv_train.configs.load import load_config
 from dsv_train.models.dit_block import SwiGLU
 from dsv_train.models.model_config import ModelConfig
 from dsv_train.parallel.fsdp import local
+from dsv_train.parallel.mesh import Mesh
 from dsv_train.training.checkpoint import Saver, take_snapshot
 from dsv_train.training.determinism import deterministic
 from dsv_train.training.optimizer import is_quantised
+from dsv_train.training.trainer import build_trainer
 from dsv_train.training.validation import fixed_passes
+from tests.models.hunyuan15.pipelines import make_transformer
+from tests.models.hunyuan15.test_model import JointData
 from tests.ranks import run_on_ranks
 from tests.small_runs import RandomData, load_checkpoint, small_trainer, take_steps, weights_of
 from tests.training.memory import lora_steps
 from tests.training.memory.lora_steps import lora_trainer, results_of
+from tests.training.memory.test_recomputation import Counting
 from tests.training.test_compile import compile_with
 
 pytest.importorskip("torchao")
@@ -41,6 +47,25 @@ def test_fp8_products_give_nearly_the_gradients_of_bf16(device):
     results, wanted = (first_gradients(key, device=device) for key in (FP8, BF16))
     assert results[0] == pytest.approx(wanted[0], rel=0.02)
     assert 0.02 < gradient_error(results, wanted) < 0.25
+
+
+@pytest.mark.parametrize("family", ["wan", "hunyuan15"])
+def test_so_do_those_of_a_whole_fine_tune(family, base, tmp_path):
+    folder, data = base, RandomData(((1, 6, 10),), text_dim=lora_steps.DATA.text_dim)
+    if family == "hunyuan15":
+        folder, data = tmp_path, JointData()
+        make_transformer(mlp_ratio=2).save_pretrained(folder)
+    keys = [f"model={family}", f"model.pretrained={folder}", "objective.caption_dropout=0"]
+    keys += ["attention=dense", "trainer.recompute=keep_outputs", "trainer.global_batch=2"]
+
+    def work_in(precision):
+        trainer = build_trainer(load_config([*keys, precision]), Mesh(torch.device("cpu")), data)
+        with Counting() as counting:
+            return results_of(trainer, 0, data), counting.calls
+
+    (results, calls), (wanted, _) = work_in(FP8), work_in(BF16)
+    assert calls["activation_gradients"]
+    assert 0 < gradient_error(results, wanted) < 0.25
 
 
 @pytest.mark.parametrize("tokens", [70, 256])
