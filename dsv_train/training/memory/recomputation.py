@@ -42,6 +42,8 @@ def recomputed(
 
 
 class _Pass(TorchDispatchMode):
+    supports_higher_order_operators = True  # Back ends other than Inductor launch Triton as one.
+
     def __init__(self, mode: str, width: int, kept: deque[Any]) -> None:
         super().__init__()
         self._keeps_outputs, self._width, self._kept = mode == "keep_outputs", width, kept
