@@ -5,6 +5,7 @@ compiler turns that layer's transposed casts into slow kernels. An MLP is one fu
 activation can be part of a cast.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,9 @@ from torchao.float8.float8_utils import amax_to_scale
 from dsv_train.kernels.fp8.activation import activated_product, activation_gradients
 from dsv_train.kernels.fp8.cast import FOR_GRADIENTS, FOR_VALUES, TILE, cast_both_ways, shared_cast
 from dsv_train.models.dit_block import SwiGLU
+
+# The layers that make self-attention's queries, keys and values, in any family.
+_SHARES_INPUT = re.compile(r"\.(self_attention|attn1?)\.(to_|add_)?[qkv]")
 
 
 class _Cast(NamedTuple):
@@ -60,8 +64,8 @@ def _bias_gradient(grad: _Cast, needed: bool) -> Tensor | None:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x8, weight8 = _cast(x, FOR_VALUES, shared=True), _cast(weight, FOR_VALUES)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shared: bool) -> Tensor:
+        x8, weight8 = _cast(x, FOR_VALUES, shared=shared), _cast(weight, FOR_VALUES)
         for_weight = x8.transposed if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(for_weight, x8.scale, weight8.transposed, weight8.scale)
         return _multiply(x8, weight8, bias).unflatten(0, x.shape[:-1])
@@ -75,7 +79,7 @@ class _Linear(torch.autograd.Function):
             dx = _input_gradient(grad8, weight, weight_scale).unflatten(0, grad.shape[:-1])
         if ctx.needs_input_grad[1]:
             d_weight = _weight_gradient(grad8, x, x_scale)
-        return dx, d_weight, _bias_gradient(grad8, ctx.needs_input_grad[2])
+        return dx, d_weight, _bias_gradient(grad8, ctx.needs_input_grad[2]), None
 
 
 class _Mlp(torch.autograd.Function):
@@ -120,10 +124,10 @@ class _Mlp(torch.autograd.Function):
         )
 
 
-def _apply(function: type[torch.autograd.Function], x: Tensor, *weights: Tensor | None) -> Tensor:
+def _apply(function: type[torch.autograd.Function], x: Tensor, *others: Any) -> Tensor:
     # Autocast would round again inside a CPU's emulation of the products.
     with torch.autocast(x.device.type, enabled=False):
-        return function.apply(x.bfloat16(), *(w if w is None else w.bfloat16() for w in weights))
+        return function.apply(*(y.bfloat16() if isinstance(y, Tensor) else y for y in (x, *others)))
 
 
 class _TrainingLinear(nn.Linear):
@@ -133,10 +137,12 @@ class _TrainingLinear(nn.Linear):
     rounding for the error of sparse attention.
     """
 
+    shares_input: bool
+
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return F.linear(x, self.weight, self.bias)
-        return _apply(_Linear, x, self.weight, self.bias)
+        return _apply(_Linear, x, self.weight, self.bias, self.shares_input)
 
 
 class _TrainingSwiGLU(SwiGLU):
@@ -163,6 +169,7 @@ def multiply_in_fp8(blocks: nn.Module) -> None:
             continue
         if isinstance(module, nn.Linear) and _fills_tiles(module):
             module.__class__ = _TrainingLinear
+            vars(module)["shares_input"] = bool(_SHARES_INPUT.search(name))
         elif isinstance(module, SwiGLU) and _trains_whole(module):
             module.__class__ = _TrainingSwiGLU
         elif _is_gelu_mlp(module) and _trains_whole(module):

@@ -64,7 +64,8 @@ def test_so_do_those_of_a_whole_fine_tune(family, base, tmp_path):
             return results_of(trainer, 0, data), counting.calls
 
     (results, calls), (wanted, _) = work_in(FP8), work_in(BF16)
-    assert calls["activation_gradients"]
+    # For each MLP, three layers share an input, and run twice.
+    assert calls["cast_both_ways"] == 6 * calls["activation_gradients"] > 0
     assert 0 < gradient_error(results, wanted) < 0.25
 
 
@@ -133,6 +134,19 @@ def test_fp8_blocks_share_one_compiled_graph(backend, device, monkeypatch):
     results = first_gradients(*keys, device=device)
     assert counter.frame_count == 1
     assert 0.02 < gradient_error(results, first_gradients(BF16, device=device)) < 0.25
+
+
+def test_compiled_queries_keys_and_values_share_one_cast(monkeypatch):
+    compile_with("aot_eager", monkeypatch)
+    keys = ["attention=dense", FP8, "trainer.global_batch=1", "model.blocks=2"]
+    casts = []
+    for compiled in False, True:
+        trainer = small_trainer(*keys, f"trainer.compile={compiled}", data=DATA)
+        take_steps(trainer, 1, DATA)
+        with Counting() as counting:
+            results_of(trainer, 0, DATA)
+        casts.append(counting.calls["cast_both_ways"])
+    assert casts == [6, 2]
 
 
 def test_recomputed_blocks_hold_no_cast_between_their_passes(device, monkeypatch):
