@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from dsv_train.configs.load import load_config
-from dsv_train.data import LatentCache
+from dsv_train.data import Batch, LatentCache
 from dsv_train.data.builtin import write_clips
 from dsv_train.data.data_config import Size
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sampling.generate import Request, sample_latents
 from dsv_train.training.loop import train
 from dsv_train.training.trainer import build_trainer
+from dsv_train.training.validation import fixed_passes
 from tests.small_runs import load_checkpoint
 from tests.training.run.results import rows_of
 
@@ -33,8 +34,19 @@ def four_clips(folder):
     return folder / "four"
 
 
+def final_loss(trainer, latents, text):
+    """Over 4,000 passes. The mean of a hundred steps moves by a tenth with rounding alone."""
+    mask = torch.ones(1, len(text), dtype=torch.bool)
+    clips = [Batch(x[None], text[None], mask, [n], [str(n)]) for n, x in enumerate(latents)]
+    trainer.attention.begin_step(trainer.step)
+    return fixed_passes(trainer, clips, 1000).loss
+
+
 def overfit(run_dir, clips, *overrides):
-    """The last rows, and each sample's squared error from its nearest clip, over their variance."""
+    """The last rows, the final loss, and each sample's error.
+
+    That is its squared distance from the nearest clip, over the clips' variance.
+    """
     config = load_config([*SETTINGS, *overrides, f"run.dir={run_dir}", f"data.path={clips}"])
     train(config, CPU)
     cache = LatentCache(config.data.cache)
@@ -44,7 +56,8 @@ def overfit(run_dir, clips, *overrides):
     requests = [Request("", "", cache.text(0), seed, truth.shape[1:]) for seed in range(48)]
     samples = torch.cat([x for _, x in sample_latents(trainer, requests, config.sample)])
     errors = (samples[:, None] - truth).square().flatten(2).mean(2)
-    return rows_of(run_dir)[-100:], errors.amin(1) / truth.var(0, correction=0).mean()
+    loss = final_loss(trainer, truth, cache.text(0).float())
+    return rows_of(run_dir)[-100:], loss, errors.amin(1) / truth.var(0, correction=0).mean()
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +72,10 @@ def dense(tmp_path_factory, clips):
 
 @pytest.mark.slow
 def test_five_eighths_of_the_keys_give_samples_as_good_as_dense(tmp_path, clips, dense):
-    _, dense_errors = dense
-    rows, errors = overfit(tmp_path, clips, "attention.density=0.625", "attention.dispatch=always")
+    _, _, dense_errors = dense
+    rows, _, errors = overfit(
+        tmp_path, clips, "attention.density=0.625", "attention.dispatch=always"
+    )
     assert {row["sparsity"] for row in rows} == {0.375}
     # A blur of all four clips would score 1.
     assert errors.mean() < min(0.25, 1.25 * dense_errors.mean())
@@ -68,8 +83,8 @@ def test_five_eighths_of_the_keys_give_samples_as_good_as_dense(tmp_path, clips,
 
 @pytest.mark.slow
 def test_three_eighths_of_the_keys_learn_four_clips_as_well_as_dense(tmp_path, clips, dense):
-    dense_rows, dense_errors = dense
-    rows, errors = overfit(tmp_path, clips, "attention=dsv", "attention.density=0.375")
+    _, dense_loss, dense_errors = dense
+    rows, loss, errors = overfit(tmp_path, clips, "attention=dsv", "attention.density=0.375")
     assert {row["sparsity"] for row in rows} == {0.625}
-    assert sum(row["loss"] for row in rows) < 1.1 * sum(row["loss"] for row in dense_rows)
+    assert loss < 1.1 * dense_loss
     assert errors.mean() < min(0.25, 1.25 * dense_errors.mean())
