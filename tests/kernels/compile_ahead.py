@@ -78,14 +78,23 @@ def launch_summaries(x, lse, selection):
     skipped_triton.backward(x, qkv, selection, skipped, outputs, (*qkv, means, moments))
 
 
+def only_compile(note):
+    """From now on, a launch compiles its kernel and calls `note` with the function and that."""
+    launch = triton.JITFunction.run
+
+    def run(self, *args, grid, warmup, **kwargs):
+        note(self.fn, launch(self, *args, grid=grid, warmup=True, **kwargs))
+
+    triton.JITFunction.run = run
+
+
 def main():
-    launch, compiled = triton.JITFunction.run, {}
+    compiled = {}
 
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
-        compiled[case].append([self.fn.__module__, kernel.metadata.shared, kernel.hash])
+    def note(function, kernel):
+        compiled[case].append([function.__module__, kernel.metadata.shared, kernel.hash])
 
-    triton.JITFunction.run = compile_only
+    only_compile(note)
     for case in sys.argv[1:]:
         compiled[case] = []
         capability, dtype, *sizes = case.split(",")

@@ -10,24 +10,22 @@ import torch
 import triton
 
 from dsv_train.kernels.fp8 import activation, activation_triton, cast, cast_triton
-from tests.kernels.compile_ahead import AbsentGpu
+from tests.kernels.compile_ahead import AbsentGpu, only_compile
+
+
+def print_moved(_function, kernel):
+    print(*re.findall(r"convert_layout .*? tensor<(?:\d+x)+(\w+)", kernel.asm["ttgir"]))
 
 
 def main():
-    launch = triton.JITFunction.run
-
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
-        print(*re.findall(r"convert_layout .*? tensor<(?:\d+x)+(\w+)", kernel.asm["ttgir"]))
-
-    triton.JITFunction.run = compile_only
+    only_compile(print_moved)
     triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
     x, one = torch.zeros(70, 48, dtype=torch.bfloat16), torch.ones(())
     for dtype, summed in (cast.FOR_VALUES, False), (cast.FOR_GRADIENTS, True):
         cast_triton.cast(x, one, *cast._empty_outputs(x, one, dtype, summed))
-    for inputs, factor in ([x], None), ([x, x], x):
-        activation_triton.forward(inputs, one, x.to(cast.FOR_VALUES))
-        activation_triton.backward(x, inputs, one, *activation._empty_gradients(x, x, factor))
+    for factor in None, x:
+        activation_triton.forward(x, factor, one, x.to(cast.FOR_VALUES))
+        activation_triton.backward(x, x, factor, one, *activation._empty_gradients(x, x, factor))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,10 @@ def _backend(x: Tensor) -> ModuleType:
     return load_backend(x.device, cpu="fp8.activation_cpu", cuda="fp8.activation_triton")
 
 
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
 def _empty_product(x: Tensor, _factor: Tensor | None, weight: Tensor, *_: Any) -> tuple[Any, ...]:
     return x.new_empty(x.shape[0], weight.shape[0]), x.new_empty((), dtype=torch.float32)
 
@@ -34,13 +38,10 @@ def _product(
 
     weight: in fp8, and to be multiplied by weight_unit.
     """
-    hidden, largest = (
-        x.new_empty(x.shape, dtype=FOR_VALUES),
-        x.new_full((), _LEAST, dtype=torch.float32),
-    )
-    inputs = [each.contiguous() for each in (x, factor) if each is not None]
+    hidden = x.new_empty(x.shape, dtype=FOR_VALUES)
+    largest = x.new_full((), _LEAST, dtype=torch.float32)
     with torch.cuda.device_of(x):
-        _backend(x).forward(inputs, largest, hidden)
+        _backend(x).forward(*_contiguous(x, factor), largest, hidden)
     unit = largest / torch.finfo(FOR_VALUES).max
     out = torch._scaled_mm(
         hidden, weight.T, unit, weight_unit, bias, out_dtype=x.dtype, use_fast_accum=True
@@ -70,9 +71,8 @@ def _gradients(
     `largest` gave it in the forward pass.
     """
     outputs = _empty_gradients(grad, x, factor)
-    inputs = [each.contiguous() for each in (x, factor) if each is not None]
     with torch.cuda.device_of(x):
-        _backend(x).backward(grad.contiguous(), inputs, largest, *outputs)
+        _backend(x).backward(*_contiguous(grad, x, factor), largest, *outputs)
     return outputs
 
 

@@ -4,14 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsv_train.kernels.fp8.cast_cpu import cast, saturated
+from dsv_train.kernels.fp8.cast_cpu import cast, saturated, store_transposed
 
 
-def _activation(x: Tensor, factor: Tensor | None = None) -> Tensor:
+def _activation(x: Tensor, factor: Tensor | None) -> Tensor:
+    x = x.float()
     return F.gelu(x, approximate="tanh") if factor is None else F.silu(x) * factor
 
 
-def _derivatives(grad: Tensor, x: Tensor, factor: Tensor | None = None) -> list[Tensor]:
+def _derivatives(grad: Tensor, x: Tensor, factor: Tensor | None) -> list[Tensor]:
+    grad, x = grad.float(), x.float()
     if factor is None:
         return [torch.ops.aten.gelu_backward(grad, x, approximate="tanh")]
     return [torch.ops.aten.silu_backward(grad * factor, x), grad * F.silu(x)]
@@ -21,15 +23,16 @@ def _scale(largest: Tensor, like: Tensor) -> Tensor:
     return torch.finfo(like.dtype).max / largest
 
 
-def forward(inputs: list[Tensor], largest: Tensor, hidden: Tensor) -> None:
-    values = _activation(*(x.float() for x in inputs))
+def forward(x: Tensor, factor: Tensor | None, largest: Tensor, hidden: Tensor) -> None:
+    values = _activation(x, factor)
     largest.clamp_(min=values.abs().amax())
     hidden.copy_(saturated(values, _scale(largest, hidden), hidden.dtype))
 
 
 def backward(
     grad: Tensor,
-    inputs: list[Tensor],
+    x: Tensor,
+    factor: Tensor | None,
     hidden_largest: Tensor,
     straight: Tensor,
     transposed: Tensor,
@@ -37,9 +40,8 @@ def backward(
     largest: Tensor,
     hidden: Tensor,
 ) -> None:
-    inputs = [x.float() for x in inputs]
-    for n, values in enumerate(_derivatives(grad.float(), *inputs)):
+    for n, values in enumerate(_derivatives(grad, x, factor)):
         largest[n].clamp_(min=values.abs().amax())
         cast(values, _scale(largest[n], straight), straight[n], transposed[n], sums)
-    values = saturated(_activation(*inputs), _scale(hidden_largest, hidden), hidden.dtype)
-    hidden.copy_(F.pad(values.T, (0, hidden.shape[1] - len(grad))))
+    values = saturated(_activation(x, factor), _scale(hidden_largest, hidden), hidden.dtype)
+    store_transposed(hidden, values)

@@ -25,8 +25,8 @@ _MOST_GRADIENT = tl.constexpr(torch.finfo(FOR_GRADIENTS).max)
 _LINEAR, _CUBIC = (tl.constexpr(term * math.sqrt(8 / math.pi)) for term in (1, 0.044715))
 
 
-def forward(inputs: list[Tensor], largest: Tensor, hidden: Tensor) -> None:
-    (x, factor), size = (*inputs, None)[:2], hidden.numel()
+def forward(x: Tensor, factor: Tensor | None, largest: Tensor, hidden: Tensor) -> None:
+    size = x.numel()
     for out in None, hidden:
         _forward_kernel[(count_runs(size, _VALUES),)](
             x, factor, largest, out, size, VALUES=_VALUES, num_warps=_FORWARD_WARPS
@@ -35,7 +35,8 @@ def forward(inputs: list[Tensor], largest: Tensor, hidden: Tensor) -> None:
 
 def backward(
     grad: Tensor,
-    inputs: list[Tensor],
+    x: Tensor,
+    factor: Tensor | None,
     hidden_largest: Tensor,
     straight: Tensor,
     transposed: Tensor,
@@ -43,7 +44,7 @@ def backward(
     largest: Tensor,
     hidden: Tensor,
 ) -> None:
-    (x, factor), (rows, columns) = (*inputs, None)[:2], grad.shape
+    rows, columns = grad.shape
     for outputs in None, (straight, transposed, sums, hidden, hidden_largest):
         _backward_kernel[(count_runs(rows, SUMMED_ROWS) * count_runs(columns, _COLUMNS),)](
             *(grad, x, factor, largest, outputs, rows, hidden.shape[1], columns),

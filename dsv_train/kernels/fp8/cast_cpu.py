@@ -12,10 +12,14 @@ def saturated(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.float() * scale).clamp(-largest, largest)
 
 
+def store_transposed(out: Tensor, x: Tensor) -> None:
+    out.copy_(F.pad(x.T, (0, out.shape[1] - len(x))))
+
+
 def cast(x: Tensor, scale: Tensor, straight: Tensor, transposed: Tensor, sums: Tensor) -> None:
     scaled = saturated(x, scale, straight.dtype)
     straight.copy_(scaled)
-    transposed.copy_(F.pad(scaled.T, (0, transposed.shape[1] - len(x))))
+    store_transposed(transposed, scaled)
     if len(sums):
         runs = F.pad(x.float(), (0, 0, 0, -len(x) % SUMMED_ROWS)).unflatten(0, (-1, SUMMED_ROWS))
         sums.copy_(runs.sum(1))

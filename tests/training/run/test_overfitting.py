@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from dsv_train.configs.load import load_config
-from dsv_train.data import Batch, LatentCache
+from dsv_train.data import LatentCache
 from dsv_train.data.builtin import write_clips
 from dsv_train.data.data_config import Size
+from dsv_train.data.loader import probe_batches
 from dsv_train.parallel.mesh import Mesh
 from dsv_train.sampling.generate import Request, sample_latents
 from dsv_train.training.loop import train
@@ -34,12 +35,10 @@ def four_clips(folder):
     return folder / "four"
 
 
-def final_loss(trainer, latents, text):
+def final_loss(trainer, cache):
     """Over 4,000 passes. The mean of a hundred steps moves by a tenth with rounding alone."""
-    mask = torch.ones(1, len(text), dtype=torch.bool)
-    clips = [Batch(x[None], text[None], mask, [n], [str(n)]) for n, x in enumerate(latents)]
     trainer.attention.begin_step(trainer.step)
-    return fixed_passes(trainer, clips, 1000).loss
+    return fixed_passes(trainer, probe_batches(cache, 4), 1000).loss
 
 
 def overfit(run_dir, clips, *overrides):
@@ -56,7 +55,7 @@ def overfit(run_dir, clips, *overrides):
     requests = [Request("", "", cache.text(0), seed, truth.shape[1:]) for seed in range(48)]
     samples = torch.cat([x for _, x in sample_latents(trainer, requests, config.sample)])
     errors = (samples[:, None] - truth).square().flatten(2).mean(2)
-    loss = final_loss(trainer, truth, cache.text(0).float())
+    loss = final_loss(trainer, cache)
     return rows_of(run_dir)[-100:], loss, errors.amin(1) / truth.var(0, correction=0).mean()
 
 
