@@ -40,9 +40,9 @@ class _Footprint(NamedTuple):
 _COMPILED = _Footprint(_Tensors(12, 3), _Tensors(0.5, 1), _Tensors(6, 0))
 _EAGER = _Footprint(_Tensors(19, 4), _Tensors(0, 2), _Tensors(9, 0))
 _EAGER_BF16 = _Footprint(_Tensors(28, 4), _Tensors(0, 2), _Tensors(13, 0))  # Norms save fp32.
-# Against bf16, in the GPU allocator's record. A compiled block without adapters saves its products'
-# inputs in fp8, and not its MLP's activation. Its casts need room in the backward pass.
-_FP8_KEPT, _FP8_WORKING = 0.88, 1.2
+# fp8 against bf16, in the GPU allocator's record. A compiled block without adapters saves its
+# products' inputs in fp8, and not its MLP's activation. Its casts need room in the backward pass.
+_FP8_SPARED, _FP8_WORKING = _Tensors(0.5, 1), 1.2
 # Counted in a compiled step on a GPU: adapters add this many gradients as wide as the MLP.
 _ADAPTER_GRADIENTS = 2
 _LAST_NORM_COPIES = 5  # In fp32. The norm after the blocks is never compiled.
@@ -169,7 +169,7 @@ def _peak(scenario: Scenario, attentions: list[Memory], modes: list[str]) -> Ste
         moments.append(StepMemory(state, kept, working))
         if config.trainer.offload_activations:
             kept = always  # Only the next block's tensors are on their way back.
-        whole = (saved + held) * (_FP8_KEPT if is_lean else 1)
+        whole = saved + held - is_lean * size(_FP8_SPARED)
         kept += whole if mode == "none" else kept_by_block(scenario, attention, mode)
     last_norm = _LAST_NORM_COPIES * 4 * scenario.rows * config.model.width
     moments.append(StepMemory(_state_bytes(scenario, finished=0), kept, last_norm))
