@@ -7,6 +7,7 @@ The errors are worked out in the forward pass, and wait there for the gradient.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dsv_train.kernels.selection import run_lengths
@@ -33,12 +34,27 @@ def selected_sums(weights: Tensor, v: Tensor, kept: Tensor, tile_size: int) -> T
     """
     dtype = torch.bfloat16 if v.itemsize == 2 else v.dtype  # Weights underflow in float16.
     weights, v = weights.to(dtype), v.to(dtype)
-    sums = []
-    for tiles in kept.unbind(1):
-        keys = tiles.repeat_interleave(tile_size, dim=2)[:, :, None, : v.shape[1]]
-        masked = (weights * keys).flatten(1, 2)
-        sums.append(torch.cat([(masked @ v).float(), masked.sum(2, True, dtype=torch.float32)], 2))
-    return torch.stack(sums, dim=1)
+    if tile_size == 1:  # Each key's own weighted value would take D times the weights' memory.
+        masked = ((weights * keys[:, :, None]).flatten(1, 2) for keys in kept.unbind(1))
+        sums = [torch.cat([x @ v, x.sum(2, True, dtype=torch.float32)], dim=2) for x in masked]
+        return torch.stack(sums, dim=1)
+    # Each tile is summed once for all budgets. With tiles first, neither product copies them.
+    weights, v = _tiles_first(weights, 3, tile_size), _tiles_first(v, 1, tile_size)
+    values = (weights.flatten(2, 3) @ v).unflatten(2, weights.shape[2:4])
+    masses = weights.sum(4, True, dtype=torch.float32)
+    return torch.cat([_sum_kept(values, kept), _sum_kept(masses, kept)], dim=3)
+
+
+def _tiles_first(x: Tensor, dim: int, tile_size: int) -> Tensor:
+    """Pads this dimension with zeros, and splits it into the tiles and the places in a tile."""
+    padding = (0, 0) * (x.ndim - 1 - dim) + (0, -x.shape[dim] % tile_size)
+    return F.pad(x, padding).unflatten(dim, (-1, tile_size)).movedim(dim, 0).contiguous()
+
+
+def _sum_kept(by_tile: Tensor, kept: Tensor) -> Tensor:
+    """[T, H, G, n / G, X] -> [H, J, n, X]"""
+    sums = kept.transpose(1, 2).to(by_tile.dtype) @ by_tile.flatten(3).movedim(0, 2)
+    return sums.unflatten(3, by_tile.shape[3:]).transpose(1, 2).flatten(2, 3)
 
 
 def summarised_sums(
