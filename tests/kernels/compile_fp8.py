@@ -24,8 +24,9 @@ def main():
     for dtype, summed in (cast.FOR_VALUES, False), (cast.FOR_GRADIENTS, True):
         cast_triton.cast(x, one, *cast._empty_outputs(x, one, dtype, summed))
     for factor in None, x:
-        activation_triton.forward(x, factor, one, x.to(cast.FOR_VALUES))
-        activation_triton.backward(x, x, factor, one, *activation._empty_gradients(x, x, factor))
+        activation_triton.forward(x, factor, one, one, x.to(cast.FOR_VALUES))
+        outputs = activation._empty_gradients(x, x, factor)
+        activation_triton.backward(x, x, factor, one, one, *outputs)
 
 
 if __name__ == "__main__":

@@ -18,11 +18,9 @@ def case(shape, gated, device):
     return x, factor if gated else None, grad, hidden.detach(), grads
 
 
-def assert_rounded(cast, largest, true):
-    """Each value is the nearest in fp8, when the largest is at the end of the range."""
-    assert largest.item() == pytest.approx(true.abs().max().item(), rel=1e-5)
+def assert_rounded(cast, scaled):
+    """Each value is the nearest in fp8."""
     info = torch.finfo(cast.dtype)
-    scaled = true * info.max / true.abs().max()
     most = 0.501 * info.eps * scaled.abs().clamp(min=info.tiny) + 1e-6 * info.max
     assert ((cast.double() - scaled).abs() <= most).all()
 
@@ -32,8 +30,10 @@ def test_the_product_is_that_of_the_rounded_activation(shape, gated, device):
     x, factor, _, hidden, _ = case(shape, gated, device)
     weight = torch.randn(32, shape[1], device=device).to(torch.float8_e4m3fn)
     unit, bias = torch.tensor(0.1, device=device), torch.randn(32, device=device).bfloat16()
-    out, largest = activated_product(x, factor, weight, unit, bias)
+    out, largest, steepest = activated_product(x, factor, weight, unit, bias)
     assert largest.item() == pytest.approx(hidden.abs().max().item(), rel=1e-5)
+    gates = torch.stack([x, factor]) if gated else torch.ones(())
+    assert steepest.item() == pytest.approx(gates.abs().max().item(), rel=1e-5)
     step = hidden.abs().max() / 448
     rounded = (hidden / step).to(torch.float8_e4m3fn).double() * step
     wanted = F.linear(rounded, 0.1 * weight.double(), bias.double())
@@ -44,20 +44,12 @@ def test_the_product_is_that_of_the_rounded_activation(shape, gated, device):
 def test_the_gradients_and_the_activation_are_rounded_once(shape, gated, device):
     x, factor, grad, hidden, grads = case(shape, gated, device)
     most, rows = hidden.abs().max().float(), shape[0]
-    straight, transposed, sums, largest, turned = activation_gradients(grad, x, factor, most)
-    for cast, peak, true in zip(straight, largest, grads, strict=True):
-        assert_rounded(cast, peak, true)
+    scale = 57344 / torch.stack(grads).abs().max().float()
+    straight, transposed, sums, turned = activation_gradients(grad, x, factor, most, scale)
+    assert_rounded(straight, scale * torch.stack(grads))
     assert torch.equal(transposed.float()[..., :rows], straight.float().mT)
-    assert_rounded(turned[:, :rows].T, most, hidden)
+    assert_rounded(turned[:, :rows].T, 448 / most * hidden)
     assert not transposed.float()[..., rows:].any()
     assert not turned.float()[:, rows:].any()
     if not gated:
         torch.testing.assert_close(sums.sum(0), grads[0].sum(0).float(), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
-def test_a_gradient_is_finite_only_if_it_was(value, gated, device):
-    x, factor, grad, hidden, _ = case((70, 48), gated, device)
-    grad.zero_()[69, 47] = value
-    straight, _, _, largest, _ = activation_gradients(grad, x, factor, hidden.abs().max().float())
-    assert (straight.float() * largest[:, None, None]).isfinite().all() == (value == 0)

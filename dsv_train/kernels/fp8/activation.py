@@ -2,7 +2,7 @@
 
 Given x and a factor, it is SiLU(x) * factor. Without one, it is the tanh form of GELU(x). One pass
 finds the largest magnitude, and a second one computes the values again and scales that to the end
-of fp8's range.
+of fp8's range. The gradients need no such search, because their format has room for a bound.
 """
 
 from types import ModuleType
@@ -17,6 +17,8 @@ from dsv_train.kernels.operators import define_operator
 from dsv_train.kernels.selection import count_runs
 
 _LEAST = 1e-12  # The floor that torchao puts under a largest magnitude.
+# The slopes of SiLU and GELU reach 1.13, and rounding two operands to fp8 adds up to a fifth.
+_MARGIN = 1.5
 
 
 def _backend(x: Tensor) -> ModuleType:
@@ -28,25 +30,38 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def _empty_product(x: Tensor, _factor: Tensor | None, weight: Tensor, *_: Any) -> tuple[Any, ...]:
-    return x.new_empty(x.shape[0], weight.shape[0]), x.new_empty((), dtype=torch.float32)
+    largest, steepest = (x.new_empty((), dtype=torch.float32) for _ in range(2))
+    return x.new_empty(x.shape[0], weight.shape[0]), largest, steepest
 
 
 def _product(
     x: Tensor, factor: Tensor | None, weight: Tensor, weight_unit: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """The MLP's last layer on the activation of x [rows, columns], and that one's largest value.
+
+    The third result bounds what the gate multiplies a gradient by: it is the largest magnitude of
+    x or of the factor, and 1 for GELU.
 
     weight: in fp8, and to be multiplied by weight_unit.
     """
     hidden = x.new_empty(x.shape, dtype=FOR_VALUES)
     largest = x.new_full((), _LEAST, dtype=torch.float32)
+    steepest = x.new_full((), 1 if factor is None else _LEAST, dtype=torch.float32)
     with torch.cuda.device_of(x):
-        _backend(x).forward(*_contiguous(x, factor), largest, hidden)
+        _backend(x).forward(*_contiguous(x, factor), largest, steepest, hidden)
     unit = largest / torch.finfo(FOR_VALUES).max
     out = torch._scaled_mm(
         hidden, weight.T, unit, weight_unit, bias, out_dtype=x.dtype, use_fast_accum=True
     )
-    return out, largest
+    return out, largest, steepest
+
+
+def gradient_gain(weight: Tensor, steepest: Tensor) -> Tensor:
+    """No gradient of x or of the factor exceeds this times the norm of its row's output gradient.
+
+    weight: the last layer's. This is the Cauchy-Schwarz inequality.
+    """
+    return _MARGIN * steepest * torch.linalg.vector_norm(weight, dim=0, dtype=torch.float32).amax()
 
 
 def _empty_gradients(grad: Tensor, _x: Tensor, factor: Tensor | None, *_: Any) -> tuple[Any, ...]:
@@ -56,23 +71,22 @@ def _empty_gradients(grad: Tensor, _x: Tensor, factor: Tensor | None, *_: Any) -
         grad.new_empty(count, rows, columns, dtype=FOR_GRADIENTS),
         grad.new_empty(count, columns, padded, dtype=FOR_GRADIENTS),
         grad.new_empty(runs if factor is None else 0, columns, dtype=torch.float32),
-        grad.new_full((count,), _LEAST, dtype=torch.float32),
         grad.new_empty(columns, padded, dtype=FOR_VALUES),
     )
 
 
 def _gradients(
-    grad: Tensor, x: Tensor, factor: Tensor | None, largest: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    grad: Tensor, x: Tensor, factor: Tensor | None, largest: Tensor, scale: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """From the activation's gradient, those of x and of the factor, stacked.
 
-    Returns the results of `cast_both_ways`, with sums only for GELU, whose layer has a bias. Then
-    each gradient's largest magnitude, and the activation itself, transposed, at the scale that
-    `largest` gave it in the forward pass.
+    Returns the results of `cast_both_ways` at this scale, with sums only for GELU, whose layer has
+    a bias. Then the activation itself, transposed, at the scale that `largest` gave it in the
+    forward pass.
     """
     outputs = _empty_gradients(grad, x, factor)
     with torch.cuda.device_of(x):
-        _backend(x).backward(*_contiguous(grad, x, factor), largest, *outputs)
+        _backend(x).backward(*_contiguous(grad, x, factor), largest, scale, *outputs)
     return outputs
 
 

@@ -23,9 +23,13 @@ def _scale(largest: Tensor, like: Tensor) -> Tensor:
     return torch.finfo(like.dtype).max / largest
 
 
-def forward(x: Tensor, factor: Tensor | None, largest: Tensor, hidden: Tensor) -> None:
+def forward(
+    x: Tensor, factor: Tensor | None, largest: Tensor, steepest: Tensor, hidden: Tensor
+) -> None:
     values = _activation(x, factor)
     largest.clamp_(min=values.abs().amax())
+    if factor is not None:
+        steepest.clamp_(min=x.abs().maximum(factor.abs()).amax())
     hidden.copy_(saturated(values, _scale(largest, hidden), hidden.dtype))
 
 
@@ -33,15 +37,14 @@ def backward(
     grad: Tensor,
     x: Tensor,
     factor: Tensor | None,
-    hidden_largest: Tensor,
+    largest: Tensor,
+    scale: Tensor,
     straight: Tensor,
     transposed: Tensor,
     sums: Tensor,
-    largest: Tensor,
     hidden: Tensor,
 ) -> None:
     for n, values in enumerate(_derivatives(grad, x, factor)):
-        largest[n].clamp_(min=values.abs().amax())
-        cast(values, _scale(largest[n], straight), straight[n], transposed[n], sums)
-    values = saturated(_activation(x, factor), _scale(hidden_largest, hidden), hidden.dtype)
+        cast(values, scale, straight[n], transposed[n], sums)
+    values = saturated(_activation(x, factor), _scale(largest, hidden), hidden.dtype)
     store_transposed(hidden, values)

@@ -2,7 +2,7 @@
 
 The scales and the products are those of torchao's `Float8Linear`. The cast is ours, because the
 compiler turns that layer's transposed casts into slow kernels. An MLP is one function, so that its
-activation can be part of a cast.
+activation can be part of a cast, and its inner gradients take their scale from a bound.
 """
 
 import re
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchao.float8.float8_ops import addmm_float8_unwrapped
 from torchao.float8.float8_utils import amax_to_scale
 
-from dsv_train.kernels.fp8.activation import activated_product, activation_gradients
+from dsv_train.kernels.fp8.activation import activated_product, activation_gradients, gradient_gain
 from dsv_train.kernels.fp8.cast import FOR_GRADIENTS, FOR_VALUES, TILE, cast_both_ways, shared_cast
 from dsv_train.models.dit_block import SwiGLU
 
@@ -97,23 +97,24 @@ class _Mlp(torch.autograd.Function):
         x8, last8, *firsts8 = (_cast(each, FOR_VALUES) for each in (x, last, *firsts))
         inner = _multiply(x8, firsts8[0], first_bias)
         factor = _multiply(x8, firsts8[1], None) if len(firsts) == 2 else None
-        out, largest = activated_product(inner, factor, last8.straight, 1 / last8.scale, last_bias)
+        out, largest, steepest = activated_product(
+            inner, factor, last8.straight, 1 / last8.scale, last_bias
+        )
         casts = [each for cast in (x8, last8, *firsts8) for each in (cast.transposed, cast.scale)]
-        ctx.save_for_backward(inner, factor, largest, *casts)
+        ctx.save_for_backward(inner, factor, largest, gradient_gain(last, steepest), *casts)
         return out.unflatten(0, x.shape[:-1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inner, factor, largest, x, x_scale, last, last_scale, *firsts = ctx.saved_tensors
+        inner, factor, largest, gain, x, x_scale, last, last_scale, *firsts = ctx.saved_tensors
         grad8 = _cast(grad, FOR_GRADIENTS, ctx.needs_input_grad[2])
-        straight, transposed, sums, peaks, hidden = activation_gradients(
-            _input_gradient(grad8, last, last_scale), inner, factor, largest
+        longest = torch.linalg.vector_norm(grad.flatten(0, -2), dim=1, dtype=torch.float32).amax()
+        scale = amax_to_scale(gain * longest, FOR_GRADIENTS)
+        straight, transposed, sums, hidden = activation_gradients(
+            _input_gradient(grad8, last, last_scale), inner, factor, largest, scale
         )
         d_last = _weight_gradient(grad8, hidden, amax_to_scale(largest, FOR_VALUES))
-        grads = [
-            _Cast(straight[n], transposed[n], sums, amax_to_scale(peaks[n], FOR_GRADIENTS))
-            for n in range(len(peaks))
-        ]
+        grads = [_Cast(straight[n], transposed[n], sums, scale) for n in range(len(straight))]
         parts = [_input_gradient(each, *firsts[2 * n : 2 * n + 2]) for n, each in enumerate(grads)]
         return (
             sum(parts[1:], parts[0]).unflatten(0, grad.shape[:-1]),

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from diffusers.models.attention import FeedForward
 
 from dsv_train.configs.load import load_config
 from dsv_train.models.dit_block import SwiGLU
@@ -69,24 +70,47 @@ def test_so_do_those_of_a_whole_fine_tune(family, base, tmp_path):
     assert 0 < gradient_error(results, wanted) < 0.25
 
 
-@pytest.mark.parametrize("tokens", [70, 256])
-def test_a_layer_in_fp8_gives_the_results_of_torchaos_own(tokens, device):
+def exact_mlp(gated, device, width=96):
+    torch.manual_seed(0)
+    mlp = SwiGLU(ModelConfig(heads=width // 32, head_size=32, mlp_size=208))
+    if not gated:
+        mlp = FeedForward(width, inner_dim=208, activation_fn="gelu-approximate")
+    return mlp.to(device, torch.bfloat16)
+
+
+def ours_and_torchaos(layers, device):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     from dsv_train.training.memory.fp8_products import multiply_in_fp8
 
-    torch.manual_seed(0)
-    ours = torch.nn.Sequential(torch.nn.Linear(80, 144)).to(device, torch.bfloat16)
-    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
-    theirs = convert_to_float8_training(copy.deepcopy(ours), config=config)
+    ours = copy.deepcopy(layers)
     multiply_in_fp8(ours)
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
+    return ours, convert_to_float8_training(copy.deepcopy(layers), config=config)
+
+
+def both_passes(layers, x, grad):
+    out = layers(x.requires_grad_())
+    return out, *torch.autograd.grad(out, (x, *layers.parameters()), 1e-5 * grad)
+
+
+def assert_as_exact(ours, theirs, exact, x, grad, part=slice(None)):
+    """part: the tokens on which the input's gradient is compared."""
+    results = [list(both_passes(each, x, grad)) for each in (ours, theirs)]
+    results.append(list(both_passes(exact.double(), x.double(), grad.double())))
+    for each in results:
+        each[1] = each[1][:, part]
+    for a, b, true in zip(*results, strict=True):
+        assert (a - true).norm() < 1.15 * (b - true).norm()
+
+
+@pytest.mark.parametrize("tokens", [70, 256])
+def test_a_layer_in_fp8_gives_the_results_of_torchaos_own(tokens, device):
+    torch.manual_seed(0)
+    layer = torch.nn.Sequential(torch.nn.Linear(80, 144)).to(device, torch.bfloat16)
     x, grad = (torch.randn(2, tokens, n).to(device, torch.bfloat16) for n in (80, 144))
-
-    def results(layer):
-        out = layer(x.requires_grad_())
-        return out, *torch.autograd.grad(out, (x, *layer.parameters()), 1e-5 * grad)
-
-    for a, b in zip(results(ours), results(theirs), strict=True):
+    ours, theirs = (both_passes(each, x, grad) for each in ours_and_torchaos(layer, device))
+    for a, b in zip(ours, theirs, strict=True):
         # A tenth of the error of fp8 itself.
         assert (a - b).float().norm() < 0.004 * b.float().norm()
 
@@ -94,31 +118,50 @@ def test_a_layer_in_fp8_gives_the_results_of_torchaos_own(tokens, device):
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("gated", [False, True])
 def test_an_mlp_in_fp8_is_as_exact_as_torchaos_layers(gated, compiled, device):
-    from diffusers.models.attention import FeedForward
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-    from dsv_train.training.memory.fp8_products import multiply_in_fp8
-
-    torch.manual_seed(0)
     torch.compiler.reset()
-    exact = SwiGLU(ModelConfig(heads=3, head_size=32, mlp_size=208))
-    if not gated:
-        exact = FeedForward(96, inner_dim=208, activation_fn="gelu-approximate")
-    ours = copy.deepcopy(exact.to(device, torch.bfloat16))
-    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
-    theirs = convert_to_float8_training(copy.deepcopy(ours), config=config)
-    multiply_in_fp8(ours)
+    exact = exact_mlp(gated, device)
+    ours, theirs = ours_and_torchaos(exact, device)
     ours = torch.compile(ours, fullgraph=True) if compiled else ours
-
-    def results(mlp, x, grad):
-        out = mlp(x.requires_grad_())
-        return out, *torch.autograd.grad(out, (x, *mlp.parameters()), 1e-5 * grad)
-
     for tokens in 70, 256, 301:
         x, grad = torch.randn(2, 2, tokens, 96).to(device, torch.bfloat16)
-        true = results(exact.double(), x.double(), grad.double())
-        for a, b, c in zip(results(ours, x, grad), results(theirs, x, grad), true, strict=True):
-            assert (a - c).norm() < 1.15 * (b - c).norm()
+        assert_as_exact(ours, theirs, exact, x, grad)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_mlps_small_gradients_survive_beside_outliers(gated, device):
+    exact = exact_mlp(gated, device, width=2048)
+    x, grad = torch.randn(2, 1, 256, 2048).to(device, torch.bfloat16)
+    x[:, :32] *= 30
+    grad[:, 32:128] *= 3e4
+    assert_as_exact(*ours_and_torchaos(exact, device), exact, x, grad, part=slice(128, None))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_mlps_gradients_are_not_clipped_where_they_reach_their_bound(gated, device):
+    exact = exact_mlp(gated, device)
+    last = next(p for p in exact.parameters() if p.shape == (96, 208))
+    with torch.no_grad():
+        last[:, 0] *= 30
+    # Every token's gradient points along the last layer's longest column.
+    x = torch.randn(96).expand(1, 16, 96).to(device, torch.bfloat16)
+    grad = last[:, 0].detach().expand_as(x)
+    for first in (p for p in exact.parameters() if p.shape == (208, 96)):
+        first.data[0] = 0.1 * x[0, 0]
+    ours = both_passes(ours_and_torchaos(exact, device)[0], x, grad)
+    true = both_passes(exact.double(), x.double(), grad.double())
+    for a, b in zip(ours, true, strict=True):
+        # e5m2 rounds by up to an eighth.
+        assert (a.double().norm() / b.norm()).item() == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_mlps_gradients_are_finite_only_if_its_outputs_was(gated, value, device):
+    ours, _ = ours_and_torchaos(exact_mlp(gated, device), device)
+    x, grad = torch.randn(2, 1, 70, 96).to(device, torch.bfloat16)
+    grad.zero_()[0, 69, 47] = value
+    for each in both_passes(ours, x, grad)[1:]:
+        assert each.isfinite().all() == (value == 0)
 
 
 def test_passes_without_gradients_stay_in_bf16():
